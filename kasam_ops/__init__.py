@@ -1,0 +1,15 @@
+"""Fused uniform B-spline operations on tensors."""
+
+from kasam_ops import reference, routing
+from kasam_ops.backends import use_backend
+from kasam_ops.functional import spline_activation, spline_basis, spline_conv, spline_linear
+
+__all__ = [
+    "reference",
+    "routing",
+    "spline_activation",
+    "spline_basis",
+    "spline_conv",
+    "spline_linear",
+    "use_backend",
+]

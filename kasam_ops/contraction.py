@@ -1,0 +1,99 @@
+"""The checked entry to the kernels, for a spec that is already built. Layers call these."""
+
+import math
+
+from torch import Tensor
+
+from kasam_ops import routing
+from kasam_ops.backends import choice
+from kasam_ops.checks import check_shapes, check_tensor, output_dtype
+from kasam_ops.spec import Call, Spec
+
+
+def linear(
+    spec: Spec,
+    bounds: Tensor | None,
+    x: Tensor,
+    weight: Tensor,
+    base: Tensor | None = None,
+    bias: Tensor | None = None,
+    derivative: int = 0,
+) -> Tensor:
+    """x [..., C] -> [..., O]."""
+    check_tensor("x", x)
+    if x.dim() == 2:
+        return _contract(spec, bounds, x, weight, base, bias, derivative)
+    if x.dim() == 0:
+        raise ValueError("x must have a last axis of features, got a scalar")
+    *leading, features = x.shape
+    rows = x.reshape(math.prod(leading), features)
+    y = _contract(spec, bounds, rows, weight, base, bias, derivative)
+    return y.view(*leading, y.shape[1])
+
+
+def activation(
+    spec: Spec,
+    bounds: Tensor | None,
+    x: Tensor,
+    weight: Tensor,
+    base: Tensor | None = None,
+    derivative: int = 0,
+    dim: int = -1,
+) -> Tensor:
+    """One spline for each index along `dim`: weight [C, K], base [C], and C groups in the spec."""
+    check_tensor("x", x)
+    if not -x.dim() <= dim < x.dim():
+        raise ValueError(f"x must have an axis {dim} of features, got shape {tuple(x.shape)}")
+    if x.shape[dim] != spec.groups:
+        raise ValueError(f"expected {spec.groups} features along axis {dim}, got {x.shape[dim]}")
+    weight = weight.t().unsqueeze(0)
+    base = None if base is None else base.unsqueeze(1)
+    dim %= x.dim()
+    if dim == x.dim() - 1:
+        return linear(spec, bounds, x, weight, base, None, derivative)
+    if x.numel() == 0 or x.stride(dim) == 1:
+        y = linear(spec, bounds, x.movedim(dim, -1), weight, base, None, derivative)
+        return y.movedim(-1, dim)
+    # A convolution with one tap reads the trailing axes where they lie.
+    pointwise = spec._replace(stride=(1,), dilation=(1,), pad_before=(0,), pad_after=(0,))
+    signal = x.reshape(math.prod(x.shape[:dim]), spec.groups, math.prod(x.shape[dim + 1 :]))
+    base = None if base is None else base.unsqueeze(2)
+    y = _contract(pointwise, bounds, signal, weight.unsqueeze(1), base, None, derivative)
+    return y.view(x.shape)
+
+
+def convolution(
+    spec: Spec,
+    bounds: Tensor | None,
+    x: Tensor,
+    weight: Tensor,
+    base: Tensor | None = None,
+    bias: Tensor | None = None,
+    derivative: int = 0,
+) -> Tensor:
+    """x [N, C, *size] or [C, *size] -> [N, O, *output size] or [O, *output size]."""
+    check_tensor("x", x)
+    axes = len(spec.stride)
+    if x.dim() == axes + 2:
+        return _contract(spec, bounds, x, weight, base, bias, derivative)
+    if x.dim() != axes + 1:
+        raise ValueError(
+            f"a {axes}-d convolution takes x with {axes + 2} axes, or {axes + 1} without a "
+            f"batch, got shape {tuple(x.shape)}"
+        )
+    return _contract(spec, bounds, x.unsqueeze(0), weight, base, bias, derivative).squeeze(0)
+
+
+def _contract(
+    spec: Spec,
+    bounds: Tensor | None,
+    x: Tensor,
+    weight: Tensor,
+    base: Tensor | None,
+    bias: Tensor | None,
+    derivative: int,
+) -> Tensor:
+    dtype = output_dtype(x, {"weight": weight, "base_weight": base, "bias": bias})
+    check_shapes(spec, bounds, x, weight, base, bias)
+    call = Call(spec, derivative, choice.name, dtype)
+    return routing.forward(call, bounds, x, None, weight, base, bias)

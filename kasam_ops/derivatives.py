@@ -1,0 +1,77 @@
+"""The derivatives of the forward and backward calls, in terms of those two calls.
+
+Both are partial contractions of sum(scale * B^(d)(x) * weight * grad), so each of their
+derivatives is one of them again, at d - 1, d or d + 1: every order runs on the same kernels.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import kasam_ops  # routing imports this module, so it is looked up at call time
+from kasam_ops.spec import Call, Wanted
+
+_ONLY_X = Wanted(True, False, False, False)
+Maybe = Tensor | None
+
+
+def of_forward(
+    call: Call, saved: Sequence[Any], needs: Sequence[bool], grad: Tensor
+) -> tuple[Maybe, ...]:
+    """Gradients for (x, scale, weight, base, bias); `saved` is (bounds, x, scale, weight, base)."""
+    backward = kasam_ops.routing.backward
+    need_x, need_scale, need_weight, need_base, need_bias = needs
+    grad_x = grad_scale = grad_weight = grad_base = grad_bias = None
+    if need_x or need_weight or need_base or need_bias:
+        wanted = Wanted(need_x, need_weight, need_base, need_bias)
+        grad_x, grad_weight, grad_base, grad_bias = backward(call, wanted, *saved, grad)
+    scale = saved[2]
+    if scale is not None:
+        if grad_x is not None:
+            grad_x = grad_x * scale
+        if need_scale:
+            # A scale only arises from differentiating grad_x, so d - 1 is not negative.
+            grad_scale = backward(call.differentiated(-1), _ONLY_X, *saved, grad)[0]
+    return grad_x, grad_scale, grad_weight, grad_base, grad_bias
+
+
+def of_backward(
+    call: Call, saved: Sequence[Any], needs: Sequence[bool], cotangents: Sequence[Maybe]
+) -> tuple[Maybe, ...]:
+    """Gradients for (x, scale, weight, base, grad); `saved` is bounds and then those five."""
+    forward = kasam_ops.routing.forward
+    bounds, x, scale, weight, base, grad = saved
+    need_x, need_scale, need_weight, need_base, need_grad = needs
+    for_x, for_weight, for_base, for_bias = cotangents
+    grad_x = grad_scale = grad_weight = grad_base = grad_grad = None
+
+    if for_x is not None:
+        # <for_x, grad_x> is the next derivative's forward call, scaled by for_x.
+        steeper, operands = call.differentiated(), (bounds, x, for_x, weight, base)
+        grad_x, _, grad_weight, grad_base, _ = of_forward(
+            steeper, operands, (need_x, False, need_weight, need_base, False), grad
+        )
+        if need_grad:
+            grad_grad = forward(steeper, *operands, None)
+
+    if for_weight is not None or for_base is not None or for_bias is not None:
+        # The parameters' cotangents act as the parameters of another forward call.
+        if for_weight is None:
+            for_weight = torch.zeros_like(weight)
+        operands = (bounds, x, scale, for_weight, for_base)
+        more_x, grad_scale, *_ = of_forward(
+            call, operands, (need_x, need_scale, False, False, False), grad
+        )
+        grad_x = _add(grad_x, more_x)
+        if need_grad:
+            grad_grad = _add(grad_grad, forward(call, *operands, for_bias))
+
+    return grad_x, grad_scale, grad_weight, grad_base, grad_grad
+
+
+def _add(first: Maybe, second: Maybe) -> Maybe:
+    if first is None or second is None:
+        return second if first is None else first
+    return first + second

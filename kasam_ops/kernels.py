@@ -1,0 +1,93 @@
+"""Allocates results and runs a back end's kernels on them, below autograd."""
+
+import torch
+from torch import Tensor
+
+from kasam_ops.backends import select
+from kasam_ops.spec import MAX_SILU_DERIVATIVE, Call, Gradients, Wanted
+
+_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
+
+
+def memory_format(x: Tensor) -> torch.memory_format:
+    """Channels-last results for a channels-last x, as torch's convolutions give."""
+    layout = _CHANNELS_LAST.get(x.dim())
+    if layout is None or x.is_contiguous() or not x.is_contiguous(memory_format=layout):
+        return torch.contiguous_format
+    return layout
+
+
+def empty_output(call: Call, x: Tensor, weight: Tensor) -> Tensor:
+    if not call.spec.stride:
+        return x.new_empty((x.shape[0], weight.shape[-1]), dtype=call.dtype)
+    size = call.spec.output_size(x.shape[2:], weight.shape[1:-2])
+    shape = (x.shape[0], weight.shape[-1], *size)
+    return torch.empty(shape, dtype=call.dtype, device=x.device, memory_format=memory_format(x))
+
+
+def empty_gradients(wanted: Wanted, x: Tensor, weight: Tensor, base: Tensor | None) -> Gradients:
+    dense = torch.contiguous_format
+    return (
+        torch.empty_like(x, memory_format=memory_format(x)) if wanted.x else None,
+        torch.empty_like(weight, memory_format=dense) if wanted.weight else None,
+        torch.empty_like(base, memory_format=dense) if wanted.base and base is not None else None,
+        weight.new_empty(weight.shape[-1]) if wanted.bias else None,
+    )
+
+
+def forward(
+    call: Call,
+    bounds: Tensor | None,
+    x: Tensor,
+    scale: Tensor | None,
+    weight: Tensor,
+    base: Tensor | None,
+    bias: Tensor | None,
+) -> Tensor:
+    y = empty_output(call, x, weight)
+    if call.derivative > MAX_SILU_DERIVATIVE and base is not None:
+        raise _derivative_error(call.derivative)
+    if x.is_meta:
+        return y
+    backend = select(call.backend, x.device)
+    if x.numel() and weight.numel():
+        backend.forward(call, bounds, x, scale, weight, base, bias, y)
+    elif bias is None:
+        y.zero_()
+    else:
+        y.movedim(1, -1).copy_(bias)
+    return y
+
+
+def backward(
+    call: Call,
+    wanted: Wanted,
+    bounds: Tensor | None,
+    x: Tensor,
+    scale: Tensor | None,
+    weight: Tensor,
+    base: Tensor | None,
+    grad: Tensor,
+) -> Gradients:
+    gradients = empty_gradients(wanted, x, weight, base)
+    if call.derivative + wanted.x > MAX_SILU_DERIVATIVE and base is not None:
+        raise _derivative_error(call.derivative + wanted.x)
+    if x.is_meta:
+        return gradients
+    if x.numel() and weight.numel():
+        select(call.backend, x.device).backward(
+            call, bounds, x, scale, weight, base, grad, *gradients
+        )
+        return gradients
+    for gradient in gradients[:3]:
+        if gradient is not None:
+            gradient.zero_()
+    if gradients[3] is not None:
+        gradients[3].copy_(grad.sum([0, *range(2, grad.dim())]))
+    return gradients
+
+
+def _derivative_error(derivative: int) -> ValueError:
+    return ValueError(
+        f"the SiLU base term has derivatives up to order {MAX_SILU_DERIVATIVE}, got {derivative}"
+    )

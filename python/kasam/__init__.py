@@ -1,0 +1,25 @@
+"""Spline (KAN) layers and models for PyTorch, on fused B-spline kernels."""
+
+from kasam.layers.activation import SplineActivation
+from kasam.layers.base import SplineLayer
+from kasam.layers.conv import SplineConv1d, SplineConv2d, SplineConv3d
+from kasam.layers.linear import SplineLinear
+from kasam.layers.sam import SAM
+
+__version__ = "0.1.0"
+
+# The KARA paper's names.
+LA = SplineLinear
+SILA = SplineConv2d
+
+__all__ = [
+    "LA",
+    "SAM",
+    "SILA",
+    "SplineActivation",
+    "SplineConv1d",
+    "SplineConv2d",
+    "SplineConv3d",
+    "SplineLayer",
+    "SplineLinear",
+]
