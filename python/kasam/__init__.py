@@ -5,6 +5,7 @@ from kasam.layers.base import SplineLayer
 from kasam.layers.conv import SplineConv1d, SplineConv2d, SplineConv3d
 from kasam.layers.linear import SplineLinear
 from kasam.layers.sam import SAM
+from kasam.models.kasam import KASAM
 
 __version__ = "0.1.0"
 
@@ -13,6 +14,7 @@ LA = SplineLinear
 SILA = SplineConv2d
 
 __all__ = [
+    "KASAM",
     "LA",
     "SAM",
     "SILA",
