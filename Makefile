@@ -7,7 +7,7 @@ VENV ?= .venv
 PYTEST_ARGS ?= -n 2
 
 BIN := $(VENV)/bin
-INSTALL := $(BIN)/python -m pip install --no-compile
+INSTALL := $(BIN)/python -m pip install
 SOURCES := pyproject.toml setup.py $(shell find csrc -type f)
 SANITIZERS := -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all
 
