@@ -5,7 +5,7 @@ import argparse
 import torch
 
 from kasam import environment
-from kasam.cli.table import format_table
+from kasam.table import format_table
 from kasam_ops.backends import BACKENDS, cpu, why_unavailable
 
 
