@@ -20,6 +20,16 @@ def check_tensor(name: str, value: object) -> None:
         raise TypeError(f"{name} must be a dense tensor, got a {kind} one")
 
 
+def check_convolution_input(x: Tensor, axes: int) -> None:
+    """Refuses anything but [N, C, *size] or [C, *size]."""
+    check_tensor("x", x)
+    if x.dim() not in (axes + 1, axes + 2):
+        raise ValueError(
+            f"a {axes}-d convolution takes x with {axes + 2} axes, or {axes + 1} without a "
+            f"batch, got shape {tuple(x.shape)}"
+        )
+
+
 def output_dtype(x: Tensor, parameters: dict[str, Tensor | None]) -> torch.dtype:
     """The dtype of y, after checking that the tensors agree in dtype and device.
 

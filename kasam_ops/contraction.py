@@ -6,7 +6,7 @@ from torch import Tensor
 
 from kasam_ops import routing
 from kasam_ops.backends import choice
-from kasam_ops.checks import check_shapes, check_tensor, output_dtype
+from kasam_ops.checks import check_convolution_input, check_shapes, check_tensor, output_dtype
 from kasam_ops.spec import Call, Spec
 
 
@@ -72,15 +72,10 @@ def convolution(
     derivative: int = 0,
 ) -> Tensor:
     """x [N, C, *size] or [C, *size] -> [N, O, *output size] or [O, *output size]."""
-    check_tensor("x", x)
     axes = len(spec.stride)
+    check_convolution_input(x, axes)
     if x.dim() == axes + 2:
         return _contract(spec, bounds, x, weight, base, bias, derivative)
-    if x.dim() != axes + 1:
-        raise ValueError(
-            f"a {axes}-d convolution takes x with {axes + 2} axes, or {axes + 1} without a "
-            f"batch, got shape {tuple(x.shape)}"
-        )
     return _contract(spec, bounds, x.unsqueeze(0), weight, base, bias, derivative).squeeze(0)
 
 

@@ -24,7 +24,7 @@ def spline_linear(
     extrapolation: str = "fade",
     derivative: int = 0,
     sparse: bool = False,
-    num_basis: Sequence[int] = (),
+    num_basis: int | Sequence[int] = (),
     groups: int = 1,
     base_weight: Tensor | None = None,
     bias: Tensor | None = None,

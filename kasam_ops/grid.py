@@ -17,9 +17,12 @@ PerAxis = int | Sequence[int]
 
 def whole_number(name: str, value: Any, least: int, most: int | None = None) -> int:
     """`value` as an int, or an error that names the argument."""
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
+    try:
+        number = None if isinstance(value, bool) else operator.index(value)
+    except TypeError:
+        number = None
+    if number is None:
         raise TypeError(f"{name} must be an integer, got {value!r}")
-    number = operator.index(value)
     if number < least or (most is not None and number > most):
         expected = f"at least {least}" if most is None else f"from {least} to {most}"
         raise ValueError(f"{name} must be {expected}, got {number}")
@@ -38,7 +41,7 @@ def make_spec(
     spline_order: int,
     extrapolation: str,
     *,
-    densities: Sequence[int] = (),
+    densities: int | Sequence[int] = (),
     groups: int = 1,
     sparse: bool = False,
 ) -> Spec:
@@ -46,6 +49,8 @@ def make_spec(
     order = whole_number("spline_order", spline_order, 0, MAX_ORDER)
     if extrapolation not in EXTRAPOLATIONS:
         raise ValueError(f"extrapolation must be one of {EXTRAPOLATIONS}, got {extrapolation!r}")
+    if not isinstance(densities, Sequence):
+        densities = (densities,)
     if len(densities) > MAX_DENSITIES:
         raise ValueError(f"num_basis takes at most {MAX_DENSITIES} densities, got {len(densities)}")
     fewest = 1 if extrapolation == "periodic" else order + 1
@@ -87,7 +92,7 @@ def with_range(
     lo, hi = _ends(grid_range)
     if isinstance(lo, Tensor) or isinstance(hi, Tensor):
         return spec, make_bounds(grid_range, features, device)
-    if not (-math.inf < lo < hi < math.inf):
+    if not 0 < hi - lo < math.inf:
         raise ValueError(f"grid_range must be finite with lo < hi, got ({lo}, {hi})")
     return spec._replace(lo=float(lo), hi=float(hi)), None
 
@@ -133,7 +138,8 @@ def check_bounds(bounds: Tensor) -> None:
 
 
 def _ends(grid_range: GridRange) -> tuple[Any, Any]:
-    if not hasattr(grid_range, "__len__") or len(grid_range) != 2:
+    ordered = isinstance(grid_range, Sequence) or getattr(grid_range, "ndim", 0) > 0
+    if not ordered or len(grid_range) != 2:
         raise ValueError(f"grid_range must be a pair (lo, hi), got {grid_range!r}")
     ends = [grid_range[0], grid_range[1]]
     for end in ends:

@@ -32,7 +32,8 @@ def _level_basis(
     # In units of cells the knots are whole numbers, so x - knot loses nothing on a fine grid.
     knots = torch.arange(-order, cells + order + 1, dtype=x.dtype, device=x.device)
     past_knot = (cell - knots) + offset
-    degree_zero = (cell == knots[:-1]) + offset * 0
+    # The added zero carries NaN, and lets autograd go on past the polynomial's degree.
+    degree_zero = (cell == knots[:-1]) + offset.sin() * 0
 
     def cox_de_boor(derivative: int) -> Tensor:
         bases = degree_zero if derivative <= order else degree_zero * 0

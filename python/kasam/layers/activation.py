@@ -35,10 +35,12 @@ class SplineActivation(SplineLayer):
         dtype: torch.dtype | None = None,
     ) -> None:
         features = whole_number("num_features", num_features, 1)
+        if not hasattr(dim, "__index__"):
+            raise TypeError(f"dim must be an integer, got {dim!r}")
         spec = with_grid_size(make_spec(spline_order, extrapolation, groups=features), grid_size)
         shapes = (features, spec.densities[0]), (features,)
         super().__init__(spec, features, grid_range, *shapes, base_activation, device, dtype)
-        self.num_features, self.dim = features, dim
+        self.num_features, self.dim = features, int(dim)
         self.reset_parameters()
 
     def _reset_weights(self) -> None:

@@ -66,6 +66,8 @@ class SplineLayer(nn.Module):
             self.base_activation = base_activation() if is_class else base_activation  # type: ignore[call-arg, assignment]
             self.base_weight = nn.Parameter(torch.empty(base_shape, device=device, dtype=dtype))
         device = self.spline_weight.device
+        if isinstance(base_activation, type) and isinstance(self.base_activation, nn.Module):
+            self.base_activation.to(device=device, dtype=dtype)
         grid = torch.empty(2, features, device=device, dtype=bounds_dtype(device))
         self.register_buffer("grid", grid)
         layout = torch.empty(len(self._layout()), device=device, dtype=torch.int64)

@@ -1,6 +1,7 @@
 """Convolutions whose taps are splines."""
 
-from typing import ClassVar
+from collections.abc import Callable
+from typing import ClassVar, Self
 
 import torch
 import torch.nn.functional as F
@@ -8,10 +9,11 @@ from torch import Tensor, nn
 
 from kasam.layers.base import BaseActivation, Device, SplineLayer, initialize_edges, with_grid_size
 from kasam_ops import contraction
+from kasam_ops.checks import check_convolution_input
 from kasam_ops.grid import GridRange, PerAxis, make_spec, per_axis, whole_number, with_convolution
 
 _PADDING_MODES = ("zeros", "reflect", "replicate", "circular")
-_CONVOLUTIONS = {1: F.conv1d, 2: F.conv2d, 3: F.conv3d}
+_CONVOLUTIONS: dict[int, Callable[..., Tensor]] = {1: F.conv1d, 2: F.conv2d, 3: F.conv3d}
 
 
 class SplineConv(SplineLayer):
@@ -81,9 +83,21 @@ class SplineConv(SplineLayer):
     def _reset_weights(self) -> None:
         initialize_edges(self, self.bias)
 
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        shape = self.spline_weight.shape
+
+        def keeping_the_weights_layout(tensor: Tensor) -> Tensor:
+            if tensor.shape != shape:
+                return fn(tensor)
+            # `.to(memory_format=...)` takes any tensor with 4 or 5 axes for an nn.ConvNd weight.
+            return fn(tensor.detach()[None, None])[0, 0].detach()
+
+        return super()._apply(keeping_the_weights_layout, recurse)
+
     def forward(self, x: Tensor) -> Tensor:
         padding = self.padding
         if self.padding_mode != "zeros":
+            check_convolution_input(x, self.axes)
             x, padding = F.pad(x, self._pads, self.padding_mode), (0,) * self.axes
         fused, activated = self._split_base(x)
         y = contraction.convolution(self.spec, self.grid, x, self.spline_weight, fused, self.bias)

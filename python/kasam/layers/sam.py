@@ -37,10 +37,9 @@ class SAM(SplineLayer):
     ) -> None:
         inputs = whole_number("in_features", in_features, 0)
         outputs = whole_number("out_features", out_features, 0)
-        densities = num_basis if isinstance(num_basis, Sequence) else (num_basis,)
-        if not densities:
+        spec = make_spec(spline_order, extrapolation, densities=num_basis, sparse=sparse)
+        if not spec.densities:
             raise ValueError(f"num_basis must hold at least one density, got {num_basis!r}")
-        spec = make_spec(spline_order, extrapolation, densities=densities, sparse=sparse)
         shape = (inputs, sum(spec.densities), outputs)
         super().__init__(spec, inputs, grid_range, shape, (), None, device, dtype)
         self.in_features, self.out_features = inputs, outputs
