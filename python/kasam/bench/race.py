@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from kasam.accuracy import relative_error
 from kasam.bench.contenders import CONTENDERS, Entry, Setting
 from kasam.bench.memory import peak_bytes
 from kasam.bench.timing import median_seconds
@@ -86,12 +87,6 @@ def race(setting: Setting, names: Sequence[str], seconds: float = 0.5) -> Race:
     }
     touched = sum(each.nbytes for each in (x, upstream, *layer.parameters()))
     return Race(setting, measured, skipped, touched)
-
-
-def relative_error(actual: Tensor, expected: Tensor) -> float:
-    """The largest error, as a share of the largest expected value."""
-    actual, expected = actual.detach().cpu().double(), expected.detach().cpu().double()
-    return float((actual - expected).abs().max() / expected.abs().max().clamp(min=1e-30))
 
 
 def _warm_up(entry: Entry) -> Tensor:

@@ -14,6 +14,7 @@ import kasam
 
 COMMANDS = [
     "info",
+    "check",
     "bench",
 ]
 
