@@ -1,0 +1,200 @@
+// Copies between tensors, of any dtype and strides, and the kernels' tiles of Real.
+#pragma once
+
+#include "simd.h"
+
+namespace kasam::cpu {
+namespace {
+
+template <class To, class From>
+KASAM_INLINE To bit_cast(From from) {
+  To to;
+  std::memcpy(&to, &from, sizeof to);
+  return to;
+}
+
+// The 16-bit conversions have no branches, so that loops over them vectorise.
+struct BFloat16 {
+  uint16_t bits;
+  explicit BFloat16(float value) {
+    const auto wide = bit_cast<uint32_t>(value);
+    bits = uint16_t(value != value ? 0x7fc0 : (wide + 0x7fff + (wide >> 16 & 1)) >> 16);
+  }
+  explicit operator float() const { return bit_cast<float>(uint32_t(bits) << 16); }
+};
+
+struct Float16 {
+  uint16_t bits;
+  explicit Float16(float value) {
+    const auto wide = bit_cast<uint32_t>(value);
+    const auto size = int32_t(wide & 0x7fffffff);
+    // Adding 0.5 rounds to a multiple of 2^-24, the spacing of the subnormals.
+    const int32_t subnormal = bit_cast<int32_t>(bit_cast<float>(size) + 0.5f) - 0x3f000000;
+    const int32_t normal = std::min((size - (112 << 23) + 0xfff + (size >> 13 & 1)) >> 13, 0x7c00);
+    const int32_t number = size < (113 << 23) ? subnormal : normal;
+    bits = uint16_t((wide >> 16 & 0x8000) | uint32_t(size > 0x7f800000 ? 0x7e00 : number));
+  }
+  explicit operator float() const {
+    const int32_t size = bits & 0x7fff;
+    const int32_t normal = (size << 13) + (size >= 0x7c00 ? 224 << 23 : 112 << 23);
+    const int32_t wide = size < 0x400 ? bit_cast<int32_t>(float(size) * 0x1p-24f) : normal;
+    return bit_cast<float>(uint32_t(wide) | uint32_t(bits & 0x8000) << 16);
+  }
+};
+
+// A place in a matrix, and the strides from it.
+template <class T>
+struct Strided {
+  T* data;
+  int64_t row, column;
+  T& operator()(int64_t r, int64_t c) const { return data[r * row + c * column]; }
+  Strided at(int64_t r, int64_t c) const { return {data + r * row + c * column, row, column}; }
+  Strided transposed() const { return {data, column, row}; }
+};
+using Tile = Strided<Real>;
+
+// The same within a tensor whose dtype is known at run time.
+struct Region {
+  View view;
+  int64_t offset, row, column;
+};
+
+enum class Write { kAssign, kAdd };
+
+template <Write How, class V>
+KASAM_INLINE void put(Real* to, V value) {
+  store(to, How == Write::kAdd ? load<V>(to) + value : value);
+}
+
+template <Write How, class To, class From>
+KASAM_INLINE void put_one(To& to, From from) {
+  to = To(How == Write::kAdd ? Real(to) + Real(from) : Real(from));
+}
+
+template <Write How, class To, class From>
+KASAM_INLINE void copy_run(To* __restrict to, const From* __restrict from, int64_t count) {
+  int64_t at = 0;
+  if constexpr (std::is_same_v<To, From>) {
+    KASAM_UNROLL_BY_4
+    for (; at + kLanes <= count; at += kLanes) {
+      Vec value = load(from + at);
+      KASAM_KEEP_LOOP;
+      put<How>(to + at, value);
+    }
+    for (; at + 4 <= count; at += 4) {
+      KASAM_KEEP_LOOP;
+      put<How>(to + at, load<Quad>(from + at));
+    }
+    for (; at < count; ++at) {
+      KASAM_KEEP_LOOP;
+      put_one<How>(to[at], from[at]);
+    }
+  } else {
+    for (; at < count; ++at) put_one<How>(to[at], from[at]);
+  }
+}
+
+template <Write How, class To, class From>
+KASAM_INLINE void copy_elements(Strided<To> to, Strided<From> from, int64_t rows, int64_t columns) {
+  for (int64_t c = 0; c < columns; ++c) {
+    for (int64_t r = 0; r < rows; ++r) put_one<How>(to(r, c), from(r, c));
+  }
+}
+
+// From rows that are contiguous to columns that are.
+template <Write How>
+void transpose(Tile to, Tile from, int64_t rows, int64_t columns) {
+  const int64_t whole_rows = rows / kLanes * kLanes, whole_columns = columns / 4 * 4;
+  // Blocks of a cache line each way use up both sides' lines while they are at hand.
+  constexpr int64_t kLine = std::max<int64_t>(kLanes, 64 / sizeof(Real));
+  const auto block = [&](int64_t first_row, int64_t first_column) KASAM_LAMBDA {
+    const int64_t last_row = std::min(whole_rows, first_row + kLine);
+    const int64_t last_column = std::min(whole_columns, first_column + kLine);
+    for (int64_t r = first_row; r < last_row; r += kLanes) {
+      for (int64_t c = first_column; c < last_column; c += 4) {
+        Vec v[4];
+        const Real* source = from.data + r * from.row + c;
+        load_quads(v, [&](int lane) KASAM_LAMBDA { return source + lane * from.row; });
+        KASAM_UNROLL
+        for (int j = 0; j < 4; ++j) put<How>(to.data + (c + j) * to.column + r, v[j]);
+      }
+    }
+  };
+  for (int64_t r = 0; r < whole_rows; r += kLine) {
+    for (int64_t c = 0; c < whole_columns; c += kLine) block(r, c);
+  }
+  copy_elements<How>(to.at(0, whole_columns), from.at(0, whole_columns), whole_rows,
+                     columns - whole_columns);
+  copy_elements<How>(to.at(whole_rows, 0).transposed(), from.at(whole_rows, 0).transposed(),
+                     columns, rows - whole_rows);
+}
+
+template <Write How = Write::kAssign, class To, class From>
+void copy_matrix(Strided<To> to, Strided<From> from, int64_t rows, int64_t columns) {
+  // Turn the matrix so that the source runs along its columns, if it runs along anything.
+  const bool along_rows = from.column == 1 || (from.column == 0 && to.column == 1);
+  if (columns == 1 || (rows > 1 && !along_rows && (from.row == 1 || to.row == 1))) {
+    to = to.transposed(), from = from.transposed();
+    std::swap(rows, columns);
+  }
+  if (from.column == 1 && to.column == 1) {
+    if (from.row == columns && to.row == columns) columns *= std::exchange(rows, 1);
+    for (int64_t r = 0; r < rows; ++r) copy_run<How>(&to(r, 0), &from(r, 0), columns);
+  } else if (from.column == 0 && to.column == 1) {
+    for (int64_t r = 0; r < rows; ++r) {
+      const From value = from(r, 0);
+      for (int64_t c = 0; c < columns; ++c) put_one<How>(to.data[r * to.row + c], value);
+    }
+  } else if (from.column != 1 || to.row != 1 || rows < 4) {
+    copy_elements<How>(to.transposed(), from.transposed(), columns, rows);
+  } else if constexpr (std::is_same_v<To, From>) {
+    transpose<How>(to, from, rows, columns);
+  } else {
+    // Convert on the side where the 16-bit values are contiguous.
+    constexpr int64_t kSide = 32;
+    Real buffer[kSide * kSide];
+    const Tile between = std::is_same_v<To, Real> ? Tile{buffer, kSide, 1} : Tile{buffer, 1, kSide};
+    for_blocks({0, rows}, kSide, [&](Range r) {
+      for_blocks({0, columns}, kSide, [&](Range c) {
+        copy_matrix(between, from.at(r.begin, c.begin), r.size(), c.size());
+        copy_matrix<How>(to.at(r.begin, c.begin), between, r.size(), c.size());
+      });
+    });
+  }
+}
+
+template <class Body>
+KASAM_INLINE void with_elements(const Region& region, Body body) {
+  const auto call = [&](auto* data) KASAM_LAMBDA {
+    body(Strided<std::remove_pointer_t<decltype(data)>>{data + region.offset, region.row,
+                                                        region.column});
+  };
+  using Brain = std::conditional_t<kIsFloat, BFloat16, Real>;
+  using Half = std::conditional_t<kIsFloat, Float16, Real>;
+  if (region.view.dtype == kRealType) return call(static_cast<Real*>(region.view.data));
+  if (region.view.dtype == DType::kBFloat16) return call(static_cast<Brain*>(region.view.data));
+  call(static_cast<Half*>(region.view.data));
+}
+
+KASAM_INLINE void read(Tile to, const Region& from, int64_t rows, int64_t columns) {
+  with_elements(from, [&](auto source) KASAM_LAMBDA { copy_matrix(to, source, rows, columns); });
+}
+
+KASAM_INLINE void write(const Region& to, Tile from, int64_t rows, int64_t columns) {
+  with_elements(to, [&](auto target) KASAM_LAMBDA { copy_matrix(target, from, rows, columns); });
+}
+
+// For a region of Real: sums are never kept in 16 bits.
+KASAM_INLINE void write(const Region& to, Tile from, int64_t rows, int64_t columns, Write how) {
+  const Tile target{static_cast<Real*>(to.view.data) + to.offset, to.row, to.column};
+  if (how == Write::kAdd) return copy_matrix<Write::kAdd>(target, from, rows, columns);
+  copy_matrix(target, from, rows, columns);
+}
+
+inline void clear(Tile tile, int64_t rows, int64_t columns) {
+  Real zero = 0;
+  copy_matrix(tile, Tile{&zero, 0, 0}, rows, columns);
+}
+
+}  // namespace
+}  // namespace kasam::cpu

@@ -1,0 +1,243 @@
+// The backward kernels for more than a few outputs, and for convolutions.
+#pragma once
+
+#include <optional>
+
+#include "blocking.h"
+#include "parameter_sums.h"
+
+namespace kasam::cpu {
+namespace {
+
+// A block of features' share of the input gradient.
+class InputGradient {
+ public:
+  InputGradient(Scratch& scratch, const Problem& problem, const Blocking& block)
+      : entries(scratch, problem, block.features, block.rows, problem.derivative + 1,
+                problem.base.data, problem.order > 0 && !Slab::gathers(problem, block.rows)),
+        slab_(scratch, problem, block.features, block.rows, block.width) {}
+
+  void add(const Patch& patch, const ColumnTile& tile, Range features, int64_t rows,
+           const Real* grad, Tile out) const {
+    slab_.read(entries, patch, tile, features, rows);
+    const bool cubic = entries.taps == 3 && entries.levels == 1;
+    with_constant<1, kTileVectors>(tile.vectors, [&](auto vectors) KASAM_LAMBDA {
+      constexpr int kVectors = decltype(vectors)::value;
+      (cubic ? input_gradient_tile<kVectors, 3>
+             : input_gradient_tile<kVectors, 0>)(entries, slab_, features.size(), rows, grad, out);
+    });
+  }
+
+  const Entries entries;
+
+ private:
+  const Slab slab_;
+};
+
+// A block of features' weight and base gradients. Sorting the rows by cell lets a cell's sums stay
+// in registers, which pays if the rows are wide and several share a cell.
+class WeightGradient {
+ public:
+  WeightGradient(Scratch& scratch, const Problem& problem, const Blocking& block)
+      : entries(scratch, problem, block.features, block.rows, problem.derivative,
+                problem.grad_base.data, false),
+        problem_(problem),
+        slab_(scratch, problem, block.features, block.rows, block.width) {
+    if (slab_.gathered || block.columns <= TUNE("SORTW", 1) * kLanes ||
+        block.rows * problem.num_levels < TUNE("SORTR", 3) * problem.num_basis) {
+      return;
+    }
+    sorted_ = scratch.take<SortedRows>(block.features * problem.num_levels);
+    for (int64_t unit = 0; unit < block.features * problem.num_levels; ++unit) {
+      const int64_t runs = reach_of(problem, problem.levels[unit % problem.num_levels]).cells;
+      sorted_[unit] = {scratch.take<SortedRows::Row>(block.rows),
+                       scratch.take<SortedRows::Run>(runs), 0};
+    }
+    counts_ = scratch.take<int32_t>(slab_.feature_rows);
+  }
+
+  void sort(int64_t feature, int64_t rows) const {
+    for (int level = 0; sorted_ && level < entries.levels; ++level) {
+      const int64_t unit = feature * entries.levels + level;
+      sorted_[unit].sort(entries, unit, rows, reach_of(problem_, problem_.levels[level]).cells,
+                         counts_);
+    }
+  }
+
+  void add(const Patch& patch, const ColumnTile& tile, Range features, int64_t rows,
+           const Real* grad, const Table& to_weight, const Table& to_base, Write how) const {
+    slab_.clear(tile, features);
+    if (sorted_) {
+      add_sorted(tile.stride(), features.size(), grad);
+    } else {
+      with_constant<1, kTileVectors>(tile.vectors, [&](auto vectors) KASAM_LAMBDA {
+        scatter_gradient_tile<decltype(vectors)::value>(entries, slab_, features.size(), rows,
+                                                        grad);
+      });
+    }
+    slab_.write(to_weight, to_base, entries, patch, tile, features, rows, how);
+  }
+
+  const Entries entries;
+
+ private:
+  void add_sorted(int64_t stride, int64_t features, const Real* grad) const {
+    with_constant<1, kMaxOrder + 1>(entries.taps, [&](auto taps) KASAM_LAMBDA {
+      constexpr int kTaps = decltype(taps)::value;
+      for (int64_t feature = 0, unit = 0; feature < features; ++feature) {
+        for (int level = 0; level < entries.levels; ++level, ++unit) {
+          const bool with_base = entries.has_base && level == entries.levels - 1;
+          (with_base
+               ? sorted_gradient_tile<kTaps, true>
+               : sorted_gradient_tile<kTaps, false>)(sorted_[unit],
+                                                     entries.values +
+                                                         (feature * entries.per_feature() +
+                                                          level * kTaps) *
+                                                             kLanes,
+                                                     grad, stride,
+                                                     slab_.data + (feature * slab_.feature_rows +
+                                                                   slab_.level_rows[level]) *
+                                                                      stride,
+                                                     slab_.base + feature * stride);
+        }
+      }
+    });
+  }
+
+  const Problem& problem_;
+  const Slab slab_;
+  SortedRows* sorted_ = nullptr;
+  int32_t* counts_ = nullptr;
+};
+
+// The upstream gradient of a tile's columns; zero where a tap falls outside y.
+inline void read_upstream(const Problem& problem, const Patch& patch, const ColumnTile& tile,
+                          Range rows, Real* data) {
+  const Tile to{data, tile.stride(), 1};
+  const Signal& y = problem.y;
+  if (is_pointwise(problem)) {
+    const int64_t first = tile.segments[0].output;
+    tile.pad(data, rows.size());
+    return patch.pixels().read(to, y, rows, {first, first + tile.width});
+  }
+  fill(data, rows.size() * tile.stride());
+  const Box box = whole_box(problem, &Axis::output_size);
+  for (const auto& segment : tile) {
+    patch.for_outputs(segment.tap, box, y, rows, [&](int64_t row, int64_t offset, int64_t count) {
+      const Region from{y, offset + segment.output * y.channel, y.axis[kAxes - 1], y.channel};
+      read(to.at(row, segment.column), from, count, segment.count);
+    });
+  }
+}
+
+// One task: some rows of a patch and some features of a group. With Write::kAssign, the first block
+// of rows overwrites the parameters' sums.
+inline void backward_patch(const Problem& problem, const Patch& patch, Range all_rows,
+                           int64_t group, Range all_features, const Table& to_weight,
+                           const Table& to_base, Write first_write) {
+  const Lattice pixels = patch.pixels();
+  const Range outputs{group * problem.outputs, (group + 1) * problem.outputs};
+  const Range all_columns{0, patch.taps() * outputs.size()};
+  const Blocking block(problem, all_rows.size(), all_columns.size(), all_features.size());
+  const int64_t first_channel = group * problem.inputs;
+
+  Scratch scratch;
+  std::optional<InputGradient> inputs;
+  std::optional<WeightGradient> weights;
+  if (problem.grad_x.data) inputs.emplace(scratch, problem, block);
+  if (to_weight.data || to_base.data) weights.emplace(scratch, problem, block);
+  const bool scaled = problem.scale.data && weights;
+  const Columns x(scratch, block.loaded_features, block.rows);
+  const Columns scale(scratch, scaled * block.loaded_features, block.rows);
+  // Across several blocks of columns, every feature's sums have to wait for the last.
+  const bool waits = block.columns < all_columns.size();
+  const int64_t kept_features = waits ? all_features.size() : block.loaded_features;
+  const Columns grad_x(scratch, inputs ? kept_features : 0, block.rows);
+  Real* upstream = scratch.take<Real>(block.tiles() * block.tile_size());
+
+  const auto run_loaded = [&](Range rows, Range columns, Range loaded) {
+    const Range channels{first_channel + loaded.begin, first_channel + loaded.end};
+    const int64_t kept = waits ? all_features.begin : loaded.begin;
+    const Write how = rows.begin == all_rows.begin ? first_write : Write::kAdd;
+    x.read(problem.x, pixels, rows, channels);
+    if (scaled) scale.read(problem.scale, pixels, rows, channels);
+    if (inputs && columns.begin == 0) {
+      clear(grad_x.tile(loaded.begin - kept), round_up(rows.size(), kLanes), loaded.size());
+    }
+    for_blocks(loaded, block.features, [&](Range features) {
+      for (int64_t index = 0; index < features.size(); ++index) {
+        const int64_t at = features.begin + index - loaded.begin, channel = channels.begin + at;
+        if (inputs) inputs->entries.locate(problem, index, channel, x[at], nullptr, rows.size());
+        if (weights) {
+          weights->entries.locate(problem, index, channel, x[at], scaled ? scale[at] : nullptr,
+                                  rows.size());
+          weights->sort(index, rows.size());
+        }
+      }
+      for_tiles(columns, outputs, [&](int64_t index, const ColumnTile& tile) {
+        Real* grad = upstream + index * block.tile_size();
+        if (features.begin == all_features.begin) read_upstream(problem, patch, tile, rows, grad);
+        if (inputs) {
+          inputs->add(patch, tile, features, rows.size(), grad, grad_x.tile(features.begin - kept));
+        }
+        if (weights)
+          weights->add(patch, tile, features, rows.size(), grad, to_weight, to_base, how);
+      });
+    });
+    if (inputs && columns.end == all_columns.end) {
+      pixels.write(problem.grad_x, grad_x.tile(loaded.begin - kept), rows, channels);
+    }
+  };
+
+  for_blocks(all_rows, block.rows, [&](Range rows) {
+    for_blocks(all_columns, block.columns, [&](Range columns) {
+      for_blocks(all_features, block.loaded_features,
+                 [&](Range loaded) { run_loaded(rows, columns, loaded); });
+    });
+  });
+}
+
+inline void wide_backward(const Problem& problem) {
+  const int threads = threads_for(2 * pass_cycles(problem));
+  const Lattice pixels = all_inputs(problem);
+  const int64_t rows = pixels.rows();
+  std::vector<Patch> patches;
+  int64_t covered = 0;
+  for_patches(problem, pixels.samples, whole_box(problem, &Axis::output_size),
+              [&](const Patch& patch) {
+                patches.push_back(patch);
+                covered += patch.pixels().rows();
+              });
+  if (problem.grad_x.data && covered < rows) {
+    Real zero = 0;
+    pixels.write(problem.grad_x, {&zero, 0, 0}, {0, rows}, {0, problem.groups * problem.inputs});
+  }
+
+  // Each cut through the features packs the upstream gradient again, and each cut through the rows
+  // packs the weights again and takes another copy of their gradient.
+  const int64_t wanted = ceil_div(threads, problem.groups);
+  int64_t feature_parts = ceil_div(problem.inputs, 128), row_parts = 1;
+  if (problem.inputs < 48 * wanted) {
+    const int64_t worthwhile = problem.inputs < wanted ? rows : rows / (8 * problem.num_basis);
+    row_parts = std::clamp<int64_t>(worthwhile, 1, std::min(wanted, most_row_parts(problem)));
+  }
+  feature_parts = std::min(problem.inputs, round_up(feature_parts, ceil_div(wanted, row_parts)));
+
+  // Half of a part's rows bounds the size of its blocks from below.
+  const int64_t least_block = std::min(rows / row_parts, most_block_rows(problem) / 2);
+  const bool assigns = is_pointwise(problem) && !Slab::gathers(problem, least_block);
+  run_backward(problem, threads, problem.groups * feature_parts, row_parts, !assigns,
+               [&](int64_t task, int64_t part, const Table& to_weight, const Table& to_base) {
+                 const Range features =
+                     Range{0, problem.inputs}.part(task % feature_parts, feature_parts);
+                 for (const Patch& patch : patches) {
+                   const Range own = Range{0, patch.pixels().rows()}.part(part, row_parts);
+                   if (own.size() == 0) continue;
+                   backward_patch(problem, patch, own, task / feature_parts, features, to_weight,
+                                  to_base, assigns ? Write::kAssign : Write::kAdd);
+                 }
+               });
+}
+
+}  // namespace
+}  // namespace kasam::cpu
