@@ -5,7 +5,9 @@ from kasam.layers.base import SplineLayer
 from kasam.layers.conv import SplineConv1d, SplineConv2d, SplineConv3d
 from kasam.layers.linear import SplineLinear
 from kasam.layers.sam import SAM
+from kasam.models.correction import LocalCorrection
 from kasam.models.kasam import KASAM
+from kasam.rehearsal import AwayFrom, PseudoRehearsal, UniformSampler
 
 __version__ = "0.1.0"
 
@@ -18,10 +20,14 @@ __all__ = [
     "LA",
     "SAM",
     "SILA",
+    "AwayFrom",
+    "LocalCorrection",
+    "PseudoRehearsal",
     "SplineActivation",
     "SplineConv1d",
     "SplineConv2d",
     "SplineConv3d",
     "SplineLayer",
     "SplineLinear",
+    "UniformSampler",
 ]

@@ -17,7 +17,6 @@ def scipy_sam(x, weight, densities):
 
 
 def random_kasam(*sizes, **keywords):
-    torch.manual_seed(0)
     model = KASAM(*sizes, dtype=torch.float64, **keywords)
     for parameter in model.parameters():
         torch.nn.init.normal_(parameter, std=0.3)
@@ -44,7 +43,6 @@ def test_gradients_to_second_order():
 
 
 def test_only_the_inner_functions_start_away_from_zero():
-    torch.manual_seed(0)
     model = KASAM(8, 2, device="meta").to_empty(device="cpu")
     for layer in model.modules():
         if isinstance(layer, SplineLayer):

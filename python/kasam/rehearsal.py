@@ -1,0 +1,200 @@
+"""Pseudo-rehearsal: learning from new data while holding a model to its own earlier outputs."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from kasam.models.frozen import frozen_copy
+from kasam_ops.grid import whole_number
+
+Sampler = Callable[[int], Tensor]
+"""Takes a count, and returns that many inputs along the first axis."""
+
+Loss = Callable[[Tensor, Tensor], Tensor]
+
+
+class PseudoRehearsal:
+    """Labels sampled inputs with a frozen copy of `model`, and mixes them with new data.
+
+    It minimises rho * loss(f(x), y) + (1 - rho) * loss(f(z), frozen(z)), with z from `sampler`.
+    Build a new one before each task, since the copy is taken here.
+
+    Args:
+        sampler: a `UniformSampler`, an `AwayFrom`, or any function from a count to inputs.
+        rho: the new data's share, from 0 to 1.
+        to_target: turns the copy's outputs into targets, such as logits into probabilities.
+        generator: a CPU generator for `mix`'s choices; None uses torch's own.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        sampler: Sampler,
+        rho: float = 0.5,
+        *,
+        to_target: Callable[[Tensor], Tensor] | None = None,
+        generator: torch.Generator | None = None,
+    ) -> None:
+        if not 0 <= rho <= 1:
+            raise ValueError(f"rho must be from 0 to 1, got {rho}")
+        if not callable(sampler):
+            raise TypeError(f"sampler must be a function of a count, got {type(sampler).__name__}")
+        self.frozen = frozen_copy(model)
+        self.sampler, self.rho, self.to_target, self.generator = sampler, rho, to_target, generator
+
+    def loss(
+        self,
+        model: Callable[[Tensor], Tensor],
+        x: Tensor,
+        y: Tensor,
+        criterion: Loss = F.mse_loss,
+    ) -> Tensor:
+        """The loss of one batch and as many fresh samples, in one call of `model`."""
+        samples, targets = self._recall(len(x), x, y)
+        new, rehearsed = model(torch.cat([x, samples])).split([len(x), len(samples)])
+        return self.rho * criterion(new, y) + (1 - self.rho) * criterion(rehearsed, targets)
+
+    def mix(self, x: Tensor, y: Tensor, size: int | None = None) -> tuple[Tensor, Tensor]:
+        """A data set of `size` rows, or as many as x, for an ordinary training loop.
+
+        Each row is with probability rho a random row of (x, y), and otherwise a labelled sample.
+        """
+        size = len(x) if size is None else whole_number("size", size, 1)
+        rehearsed = torch.rand(size, generator=self.generator, device="cpu") >= self.rho
+        samples, targets = self._recall(int(rehearsed.sum()), x, y)
+        if targets.shape[1:] != y.shape[1:] or targets.is_floating_point() != y.is_floating_point():
+            raise ValueError(
+                f"y has rows of shape {tuple(y.shape[1:])} and dtype {y.dtype}, but the model's "
+                f"targets have {tuple(targets.shape[1:])} and {targets.dtype}; "
+                "reshape y, or pass to_target"
+            )
+        rows = torch.randint(len(x), (size,), generator=self.generator, device="cpu")
+        mixed_x, mixed_y = x[rows], y[rows]
+        mixed_x[rehearsed], mixed_y[rehearsed] = samples, targets.to(y)
+        return mixed_x, mixed_y
+
+    @torch.no_grad()
+    def _recall(self, count: int, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+        """`count` samples with x's dtype and device, and their targets."""
+        if len(x) != len(y) or not len(x):
+            raise ValueError(f"x and y need equally many rows, not zero: got {len(x)} and {len(y)}")
+        samples = self.sampler(count)
+        if samples.shape != (count, *x.shape[1:]):
+            raise ValueError(
+                f"sampler({count}) must have shape {(count, *x.shape[1:])} to match x, "
+                f"got {tuple(samples.shape)}"
+            )
+        samples = samples.to(x)
+        outputs = self.frozen(samples)
+        if self.to_target is not None:
+            return samples, self.to_target(outputs)
+        if not y.is_floating_point():
+            raise TypeError(
+                "y holds class indices, but the model's outputs are not targets of that kind; "
+                "pass to_target, such as `lambda logits: logits.argmax(1)`"
+            )
+        return samples, outputs
+
+
+class UniformSampler:
+    """Draws inputs of `shape` uniformly from lo to hi, which are numbers or one for each feature.
+
+    Samples are on the device of `generator` if there is one, and otherwise on that of `lo`.
+    """
+
+    def __init__(
+        self,
+        shape: int | Sequence[int],
+        lo: float | Sequence[float] | Tensor = 0.0,
+        hi: float | Sequence[float] | Tensor = 1.0,
+        *,
+        generator: torch.Generator | None = None,
+    ) -> None:
+        sizes = shape if isinstance(shape, Sequence) else (shape,)
+        self.shape = tuple(whole_number("shape", size, 1) for size in sizes)
+        self.generator = generator
+        start = torch.as_tensor(lo, device=None if generator is None else generator.device)
+        end = torch.as_tensor(hi, device=start.device)
+        dtype = torch.promote_types(torch.result_type(start, end), torch.float32)
+        try:
+            self.lo, self.hi = (each.detach().to(dtype).expand(self.shape) for each in (start, end))
+        except RuntimeError:
+            raise ValueError(
+                f"lo and hi must broadcast to {self.shape}, "
+                f"got shapes {tuple(start.shape)} and {tuple(end.shape)}"
+            ) from None
+        if not ((self.lo <= self.hi) & (self.hi - self.lo).isfinite()).all():
+            raise ValueError(f"the range must be finite with lo <= hi, got ({lo}, {hi})")
+
+    def __call__(self, count: int) -> Tensor:
+        shares = self.lo.new_empty(count, *self.shape).uniform_(generator=self.generator)
+        return self.lo.lerp(self.hi, shares)
+
+
+class AwayFrom:
+    """Draws from `sampler`, but not where the new inputs `x` lie, so that the two never disagree.
+
+    "Where" is the cells of a grid on x's bounding box that hold any of x. `cells` is the number
+    along each feature; by default it is the largest power of two that leaves an average of eight
+    distinct rows in an occupied cell.
+    """
+
+    _ROWS_PER_CELL = 8
+    _MOST_CELLS = 2**20
+    _MOST_REJECTIONS = 2**20
+
+    def __init__(self, sampler: Sampler, x: Tensor, *, cells: int | None = None) -> None:
+        if x.dim() < 2 or x.numel() == 0:
+            raise ValueError(f"x must hold rows of features, got shape {tuple(x.shape)}")
+        if not x.isfinite().all():
+            raise ValueError("x must be finite, but it holds NaN or infinity")
+        rows = x.detach().flatten(1).to(torch.promote_types(x.dtype, torch.float32))
+        self.sampler = sampler
+        self._lo, self._hi = rows.aminmax(dim=0)
+        # Cells are hashed, because numbering them all would overflow with many features.
+        fixed = torch.Generator().manual_seed(0)
+        multipliers = torch.randint(2**62, self._lo.shape, generator=fixed, device="cpu")
+        self._multipliers = multipliers.to(x.device)
+        self.cells = self._finest(rows) if cells is None else whole_number("cells", cells, 1)
+        self._occupied = self._keys(rows, self.cells).unique()
+
+    def __call__(self, count: int) -> Tensor:
+        kept = self._draw(count)
+        drawn = count
+        while len(kept) < count:
+            if drawn >= self._MOST_REJECTIONS and not len(kept):
+                raise ValueError(
+                    f"all {drawn} samples fell where x lies, which leaves nothing to rehearse; "
+                    "give the sampler a wider range than x's"
+                )
+            kept = torch.cat([kept, self._draw(drawn)])
+            drawn *= 2
+        return kept[:count]
+
+    def _draw(self, count: int) -> Tensor:
+        samples = self.sampler(count)
+        if samples.dim() < 2 or (len(samples), samples.shape[1:].numel()) != (count, len(self._lo)):
+            raise ValueError(
+                f"sampler({count}) must give {count} rows of x's {len(self._lo)} features, "
+                f"got shape {tuple(samples.shape)}"
+            )
+        rows = samples.flatten(1).to(self._lo)
+        keys = self._keys(rows, self.cells)
+        nearest = torch.searchsorted(self._occupied, keys).clamp_(max=len(self._occupied) - 1)
+        in_box = ((rows >= self._lo) & (rows <= self._hi)).all(1)
+        return samples[~(in_box & (self._occupied[nearest] == keys)).to(samples.device)]
+
+    def _keys(self, rows: Tensor, cells: int) -> Tensor:
+        shares = ((rows - self._lo) / (self._hi - self._lo)).nan_to_num_()
+        return ((shares * cells).clamp_(0, cells - 1).long() * self._multipliers).sum(1)
+
+    def _finest(self, rows: Tensor) -> int:
+        def occupied(cells: int) -> int:
+            return len(self._keys(rows, cells).unique())
+
+        most, cells = occupied(self._MOST_CELLS) / self._ROWS_PER_CELL, 1
+        while occupied(2 * cells) <= most:
+            cells *= 2
+        return cells
