@@ -16,6 +16,7 @@ SANITIZERS := -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-rec
 demo: build
 	$(BIN)/python examples/demo.py
 	$(BIN)/kasam bench --quick
+	$(BIN)/kasam reproduce kasam --quick --experiment A
 
 build: $(VENV)/.kasam-built
 
@@ -46,7 +47,7 @@ $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/.kasam-built: $(SOURCES) | $(BIN)/python
-	$(INSTALL) -e .
+	$(INSTALL) -e ".[reproduce]"
 	touch $@
 
 $(VENV)/.kasam-dev: $(SOURCES) | $(BIN)/python

@@ -1,0 +1,1 @@
+"""The papers' experiments, as `kasam reproduce` runs them."""
