@@ -1,0 +1,35 @@
+"""Options and case lists for the pytest-benchmark suites."""
+
+import pytest
+import torch
+
+from kasam import environment
+from kasam.bench.cases import SUITES
+from kasam.bench.contenders import CONTENDERS, DEFAULT
+from kasam.cli import options
+
+
+def pytest_addoption(parser):
+    group = parser.getgroup("kasam")
+    group.addoption("--suite", action="append", choices=list(SUITES), help="default: cpu and conv")
+    group.addoption("--against", action="append", choices=list(CONTENDERS), help="default: all")
+    group.addoption("--device", type=options.device, default="cpu")
+    group.addoption("--no-compile", action="store_true", help="keep baselines off torch.compile")
+
+
+def pytest_generate_tests(metafunc):
+    option = metafunc.config.getoption
+    on_gpu = option("device").type == "cuda"
+    suites = option("suite") or (["gpu", "gpu-conv"] if on_gpu else ["cpu", "conv"])
+    cases = [case for suite in suites for case in SUITES[suite]]
+    metafunc.parametrize("case", cases, ids=lambda case: case.name)
+    metafunc.parametrize("name", list(dict.fromkeys(["kasam", *(option("against") or DEFAULT)])))
+
+
+def pytest_benchmark_update_machine_info(config, machine_info):
+    machine_info["kasam"] = environment.versions() | environment.hardware(config.option.device)
+
+
+@pytest.fixture(autouse=True)
+def _fastest_convolutions(monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "benchmark", True)
