@@ -38,7 +38,7 @@ class Recipe(NamedTuple):
 
 # These start from KASAM+PR's model of task 1, and take as many steps as it does.
 RECIPES = {
-    "ours: fresh rehearsal": Recipe(corrects=False, rho=0.1, lr=0.01),
+    "ours: fresh rehearsal": Recipe(corrects=False, rho=0.1, lr=0.02),
     BEST: Recipe(corrects=True, rho=0.9, lr=0.01),
 }
 
