@@ -4,7 +4,7 @@ import math
 
 from torch import Tensor
 
-from kasam_ops import routing
+from kasam_ops import routing, sparse
 from kasam_ops.backends import choice
 from kasam_ops.checks import check_convolution_input, check_shapes, check_tensor, output_dtype
 from kasam_ops.spec import Call, Spec
@@ -90,5 +90,7 @@ def _contract(
 ) -> Tensor:
     dtype = output_dtype(x, {"weight": weight, "base_weight": base, "bias": bias})
     check_shapes(spec, bounds, x, weight, base, bias)
+    if spec.sparse:
+        sparse.refuse_under_ddp(weight)
     call = Call(spec, derivative, choice.name, dtype)
     return routing.forward(call, bounds, x, None, weight, base, bias)

@@ -7,7 +7,6 @@ derivatives is one of them again, at d - 1, d or d + 1: every order runs on the 
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 import kasam_ops  # routing imports this module, so it is looked up at call time
@@ -59,7 +58,9 @@ def of_backward(
     if for_weight is not None or for_base is not None or for_bias is not None:
         # The parameters' cotangents act as the parameters of another forward call.
         if for_weight is None:
-            for_weight = torch.zeros_like(weight)
+            for_weight = weight.new_zeros(()).expand_as(weight)
+        elif for_weight.is_sparse:
+            for_weight = for_weight.to_dense()
         operands = (bounds, x, scale, for_weight, for_base)
         more_x, grad_scale, *_ = of_forward(
             call, operands, (need_x, need_scale, False, False, False), grad

@@ -1,8 +1,11 @@
 """Allocates results and runs a back end's kernels on them, below autograd."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
+from kasam_ops import sparse
 from kasam_ops.backends import select
 from kasam_ops.spec import MAX_SILU_DERIVATIVE, Call, Gradients, Wanted
 
@@ -69,6 +72,8 @@ def backward(
     base: Tensor | None,
     grad: Tensor,
 ) -> Gradients:
+    if call.spec.sparse and wanted.weight:
+        return _sparse_backward(call, wanted, bounds, x, scale, weight, base, grad)
     gradients = empty_gradients(wanted, x, weight, base)
     if call.derivative + wanted.x > MAX_SILU_DERIVATIVE and base is not None:
         raise _derivative_error(call.derivative + wanted.x)
@@ -85,6 +90,24 @@ def backward(
     if gradients[3] is not None:
         gradients[3].copy_(grad.sum([0, *range(2, grad.dim())]))
     return gradients
+
+
+def _sparse_backward(call: Call, wanted: Wanted, *tensors: Any) -> Gradients:
+    bounds, x, scale, weight, _, grad = tensors
+    if x.is_meta or not (x.numel() and weight.numel()):
+        grad_weight = sparse.empty_like(weight)
+    elif sparse.can_reach_every_row(call.spec, x, weight):
+        found: Any = backward(with_dense_gradient(call), wanted, *tensors)
+        return found[0], sparse.from_dense(found[1]), found[2], found[3]
+    else:
+        grad_weight = sparse.weight_gradient(call, bounds, x, scale, weight, grad)
+    others = wanted._replace(weight=False)
+    found = backward(call, others, *tensors) if any(others) else (None,) * 4
+    return found[0], grad_weight, found[2], found[3]
+
+
+def with_dense_gradient(call: Call) -> Call:
+    return call._replace(spec=call.spec._replace(sparse=False))
 
 
 def _derivative_error(derivative: int) -> ValueError:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kasam_ops import derivatives, kernels
+from kasam_ops import derivatives, kernels, sparse
 from kasam_ops.spec import Call, Gradients, Spec, Wanted
 
 _OPERANDS = "Tensor? bounds, Tensor x, Tensor? scale, Tensor weight, Tensor? base"
@@ -67,7 +67,11 @@ def _fake_forward(*arguments: Any) -> Tensor:
 
 def _fake_backward(*arguments: Any) -> tuple[Tensor, ...]:
     _, x, _, weight, base = arguments[:5]
-    return _all_tensors(kernels.empty_gradients(Wanted(*arguments[-1]), x, weight, base), x)
+    wanted = Wanted(*arguments[-1])
+    grad_x, grad_weight, grad_base, grad_bias = kernels.empty_gradients(wanted, x, weight, base)
+    if wanted.weight and _read_call(arguments).spec.sparse:
+        grad_weight = sparse.empty_like(weight)
+    return _all_tensors((grad_x, grad_weight, grad_base, grad_bias), x)
 
 
 def _save_forward(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
@@ -94,7 +98,7 @@ def _differentiate_backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Any, 
 
 def _for_all_inputs(ctx: Any, gradients: tuple[Tensor | None, ...]) -> tuple[Any, ...]:
     # An empty list passes for a list of tensors, whose gradient must be a list too.
-    rest = [[] if need == [] else None for need in ctx.needs_input_grad[_TENSOR_COUNT:]]
+    rest: list[Any] = [[] if need == [] else None for need in ctx.needs_input_grad[_TENSOR_COUNT:]]
     return None, *gradients, *rest
 
 

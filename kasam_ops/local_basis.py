@@ -49,8 +49,10 @@ def locate(spec: Spec, cells: int, x: Tensor, lo: Tensor, hi: Tensor) -> Positio
     fixed = position.detach()
     if spec.extrapolation == "fade":
         reach = spec.order + 1
-        nearest = torch.where(above, fixed.clamp(cells, cells + reach - 1), fixed.clamp(0, cells))
-        nearest = torch.where(below, fixed.clamp(-reach, 0), nearest)
+        # One clamp: ONNX's optimiser breaks a graph that clamps one tensor several times.
+        under, over = below.to(fixed.dtype), above.to(fixed.dtype)
+        least, most = over * cells - under * reach, (1 - under) * cells + over * (reach - 1)
+        nearest = fixed.clamp(least, most)
         moving = (fixed >= -reach) & (fixed < cells + reach - 1) | ~outside
         cell = torch.where(above, nearest.floor(), nearest.floor().clamp(max=cells - 1))
         cell = torch.where(below, cell.clamp(max=-1), cell)

@@ -5,9 +5,8 @@ forward mode; a `setup_context` Function is as slow, and wrong under nested forw
 plain Function is quick, but neither `torch.func` nor the compiler takes it.
 """
 
-import enum
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,12 +17,16 @@ from kasam_ops.backends import dense, portable
 from kasam_ops.spec import Call, Gradients, Wanted
 
 
-class Route(enum.IntEnum):
-    KERNEL = 0
-    AUTOGRAD = 1
-    TRANSFORM = 2
-    REGISTERED_OP = 3
-    STOCK_OPS = 4
+class Route(NamedTuple):
+    forward: Callable[..., Tensor]
+    backward: Callable[..., Gradients]
+
+
+KERNEL = Route(kernels.forward, kernels.backward)
+AUTOGRAD = Route(autograd.Forward.apply, autograd.Backward.apply)
+TRANSFORM = Route(transforms.Forward.apply, transforms.Backward.apply)
+REGISTERED_OP = Route(library.forward, library.backward)
+STOCK_OPS = Route(portable.evaluate, portable.gradients)
 
 
 def choose_route(tensors: tuple[Tensor | None, ...]) -> Route:
@@ -33,44 +36,37 @@ def choose_route(tensors: tuple[Tensor | None, ...]) -> Route:
             or internals.is_transforming()
             or internals.is_forward_mode()
         ):
-            return Route.STOCK_OPS
-        return Route.REGISTERED_OP
+            return STOCK_OPS
+        return REGISTERED_OP
     if internals.is_forward_mode() or internals.is_jit_tracing():
-        return Route.STOCK_OPS
+        return STOCK_OPS
     if internals.is_transforming():
-        return Route.TRANSFORM if internals.transforms_can_run_fused() else Route.STOCK_OPS
+        return TRANSFORM if internals.transforms_can_run_fused() else STOCK_OPS
     if not internals.are_plain(tensors):
-        return Route.REGISTERED_OP
+        return REGISTERED_OP
     if torch.is_grad_enabled():
         for tensor in tensors:
             if tensor is not None and tensor.requires_grad:
-                return Route.AUTOGRAD
-    return Route.KERNEL
+                return AUTOGRAD
+    return KERNEL
 
 
 def forward(call: Call, *tensors: Any) -> Tensor:
     """The differentiable form of `kernels.forward`, with the same arguments."""
     if call.backend == "reference":
         return dense.evaluate(call, *tensors)
-    return _FORWARD[choose_route(tensors)](call, *tensors)
+    if call.spec.sparse and not tensors[3].is_leaf:
+        call = kernels.with_dense_gradient(call)  # few operators can pass a sparse one on
+    return choose_route(tensors).forward(call, *tensors)
 
 
 def backward(call: Call, wanted: Wanted, *tensors: Any) -> Gradients:
     """The differentiable form of `kernels.backward`, with the same arguments."""
-    return _BACKWARD[choose_route(tensors)](call, wanted, *tensors)
-
-
-_FORWARD: tuple[Callable[..., Tensor], ...] = (
-    kernels.forward,
-    autograd.Forward.apply,
-    transforms.Forward.apply,
-    library.forward,
-    portable.evaluate,
-)
-_BACKWARD: tuple[Callable[..., Gradients], ...] = (
-    kernels.backward,
-    autograd.Backward.apply,
-    transforms.Backward.apply,
-    library.backward,
-    portable.gradients,
-)
+    route = choose_route(tensors)
+    if (
+        call.spec.sparse
+        and wanted.weight
+        and (route is TRANSFORM or internals.is_batched(tensors[5]))
+    ):
+        call = kernels.with_dense_gradient(call)  # PyTorch cannot batch a sparse tensor
+    return route.backward(call, wanted, *tensors)

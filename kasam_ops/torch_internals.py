@@ -13,6 +13,7 @@ _FUSED_TRANSFORMS = (_functorch.TransformType.Grad, _functorch.TransformType.Vma
 assert_async = torch._assert_async
 any_autocast_enabled = torch._C._is_any_autocast_enabled
 is_transforming = torch._C._are_functorch_transforms_active
+is_batched = _functorch.is_legacy_batchedtensor  # by `is_grads_batched`
 is_jit_tracing = torch._C._is_tracing
 _has_storage = torch._C._has_storage
 _dispatch_mode_count = torch._C._len_torch_dispatch_stack
@@ -41,6 +42,16 @@ def are_plain(tensors: tuple[Tensor | None, ...]) -> bool:
 def is_readable(tensor: Tensor) -> bool:
     """Whether Python can look at the values without a device sync or a broken trace."""
     return not torch.compiler.is_compiling() and tensor.is_cpu and are_plain((tensor,))
+
+
+def is_synchronized_by_ddp(parameter: Tensor) -> bool:
+    """Whether a DistributedDataParallel that reduces this gradient is in its forward pass."""
+    wrapper = torch.nn.parallel.DistributedDataParallel._active_ddp_module
+    return (
+        wrapper is not None
+        and parameter.requires_grad
+        and any(parameter is each for each in wrapper._module_parameters)
+    )
 
 
 def will_use_gradient(node: Any) -> bool:

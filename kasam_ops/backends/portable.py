@@ -50,7 +50,10 @@ class _Layout:
     def table(self, weight: Tensor) -> Tensor:
         """[I, *kernel, K, O] -> [groups, edges * K, outputs]."""
         shape = (self.edges * self.num_basis, self.groups, self.outputs)
-        return weight.to(self.dtype).reshape(shape).transpose(0, 1)
+        # Otherwise `gather` widens only the rows in use; autograd would sum into a narrow table.
+        if self.spreads or torch.is_grad_enabled():
+            weight = weight.to(self.dtype)
+        return weight.reshape(shape).transpose(0, 1)
 
     def base_table(self, base: Tensor) -> Tensor:
         """[O, I, *kernel] -> [groups, edges, outputs]."""
@@ -94,7 +97,8 @@ class _Layout:
 
     def gather(self, table: Tensor, rows: Tensor) -> Tensor:
         """The table's rows for each tap: [groups, rows, edges, taps, outputs]."""
-        return table[torch.arange(self.groups, device=rows.device).view(-1, 1, 1, 1), rows]
+        group = torch.arange(self.groups, device=rows.device).view(-1, 1, 1, 1)
+        return table[group, rows].to(self.dtype)
 
     def _window_pixels(self, device: torch.device) -> Tensor:
         """[positions, taps] indices into the flattened pixels; one past the end for padding."""
@@ -172,7 +176,7 @@ def gradients(
     table = layout.table(weight)
     base_table = None if base is None else layout.base_table(base)
     x_pieces = []
-    grad_table = torch.zeros_like(table) if wanted.weight else None
+    grad_table = torch.zeros_like(table, dtype=layout.dtype) if wanted.weight else None
     grad_base = torch.zeros_like(base_table) if wanted.base and base_table is not None else None
     with _without_autocast(x):
         for chunk in layout.chunks(x):

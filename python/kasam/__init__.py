@@ -1,5 +1,6 @@
 """Spline (KAN) layers and models for PyTorch, on fused B-spline kernels."""
 
+from kasam import optim
 from kasam.layers.activation import SplineActivation
 from kasam.layers.base import SplineLayer
 from kasam.layers.conv import SplineConv1d, SplineConv2d, SplineConv3d
@@ -30,4 +31,5 @@ __all__ = [
     "SplineLayer",
     "SplineLinear",
     "UniformSampler",
+    "optim",
 ]

@@ -1,0 +1,97 @@
+"""An optimiser for models that mix sparse and dense gradients."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim.adam import adam
+from torch.optim.optimizer import ParamsT
+
+_ADAM_OPTIONS = ("lr", "eps", "weight_decay", "decoupled_weight_decay", "amsgrad", "maximize")
+
+
+class LazyAdam(torch.optim.Optimizer):
+    """Adam, or AdamW with `decoupled_weight_decay`, that also takes sparse gradients.
+
+    A dense gradient gets `torch.optim.Adam`'s update. A sparse one gets the same update on the
+    rows that it holds: the other rows and their moments stay bit-identical, with no weight decay
+    either. As in `torch.optim.SparseAdam`, bias correction counts the steps of the whole tensor.
+
+    The arguments and the state are `torch.optim.Adam`'s.
+    """
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+        amsgrad: bool = False,
+        *,
+        decoupled_weight_decay: bool = False,
+        maximize: bool = False,
+        foreach: bool | None = None,
+        fused: bool | None = None,
+    ) -> None:
+        for name, value in (("lr", lr), ("eps", eps), ("weight_decay", weight_decay)):
+            if not value >= 0:
+                raise ValueError(f"{name} must be at least 0, got {value}")
+        if len(betas) != 2 or not all(0 <= beta < 1 for beta in betas):
+            raise ValueError(f"betas must be two numbers in [0, 1), got {betas}")
+        options = (lr, eps, weight_decay, decoupled_weight_decay, amsgrad, maximize)
+        defaults = dict(zip(_ADAM_OPTIONS, options, strict=True))
+        super().__init__(params, defaults | {"betas": betas, "foreach": foreach, "fused": fused})
+
+    @torch.no_grad()
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Updates the parameters once, and returns the loss of `closure` if there is one."""
+        with torch.enable_grad():
+            loss = None if closure is None else closure()
+        for group in self.param_groups:
+            self._step_group(group)
+        return loss
+
+    def _step_group(self, group: dict[str, Any]) -> None:
+        moments = ["exp_avg", "exp_avg_sq"] + ["max_exp_avg_sq"] * group["amsgrad"]
+        updated, gradients, steps, copies = [], [], [], []
+        for parameter in group["params"]:
+            gradient = parameter.grad
+            if gradient is None:
+                continue
+            state = self.state[parameter]
+            if not state:
+                device = parameter.device if group["fused"] else "cpu"
+                state["step"] = torch.zeros((), dtype=torch.float32, device=device)
+                state.update({name: torch.zeros_like(parameter) for name in moments})
+            tensors = [parameter, *(state[name] for name in moments)]
+            if gradient.is_sparse:
+                gradient = gradient.coalesce()
+                rows, gradient = gradient.indices().unbind(), gradient.values().contiguous()
+                whole, tensors = tensors, [tensor[rows].contiguous() for tensor in tensors]
+                copies.append((rows, whole, tensors))
+            updated.append(tensors)
+            gradients.append(gradient)
+            steps.append(state["step"])
+        if not updated:
+            return
+
+        parameters, means, squares, *peaks = map(list, zip(*updated, strict=True))
+        adam(
+            parameters,
+            gradients,
+            means,
+            squares,
+            peaks[0] if peaks else [],
+            steps,
+            foreach=group["foreach"],
+            fused=group["fused"],
+            has_complex=any(parameter.is_complex() for parameter in parameters),
+            beta1=group["betas"][0],
+            beta2=group["betas"][1],
+            **{name: group[name] for name in _ADAM_OPTIONS},
+        )
+        for rows, whole, tensors in copies:
+            for destination, source in zip(whole, tensors, strict=True):
+                destination.index_put_(rows, source)

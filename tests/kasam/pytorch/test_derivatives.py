@@ -1,0 +1,203 @@
+"""Every way that PyTorch has to take a derivative, against reverse mode on the reference."""
+
+import pytest
+import torch
+from torch import func
+from torch.autograd import forward_ad, functional
+
+from kasam_ops import kernels, routing, use_backend
+from public_layers import assert_close, for_every_layer, loss_of, reference_results
+
+
+def as_function(module):
+    """The module as a function of (parameters, x), and its parameters."""
+    parameters = {name: each.detach() for name, each in module.named_parameters()}
+    return lambda parameters, x: func.functional_call(module, parameters, x), parameters
+
+
+def along_lines(module, x):
+    """A nonlinear loss as a function of two numbers, which move x and all the parameters."""
+    call, parameters = as_function(module)
+    moves = {name: torch.randn_like(each) for name, each in parameters.items()}
+    move = torch.randn_like(x)
+
+    def loss(t):
+        moved = {name: each + t[1] * moves[name] for name, each in parameters.items()}
+        return loss_of(call(moved, x + t[0] * move).sin())
+
+    return loss, torch.zeros(2, dtype=x.dtype)
+
+
+def reference_derivative(function, at, order=1):
+    def differentiate(inner):
+        return lambda t: functional.jacobian(inner, t, create_graph=True)
+
+    for _ in range(order):
+        function = differentiate(function)
+    with use_backend("reference"):
+        return function(at)
+
+
+@pytest.fixture
+def kernel_calls(monkeypatch):
+    """Counts the calls that reach a back end, and fails if any takes stock operators instead."""
+    calls = []
+    select = kernels.select
+
+    def counting(name, device):
+        calls.append(name)
+        return select(name, device)
+
+    monkeypatch.setattr(kernels, "select", counting)
+    monkeypatch.delattr(routing, "STOCK_OPS")
+    return calls
+
+
+@for_every_layer
+def test_derivatives_up_to_the_fifth_run_fused(layer, kernel_calls):
+    loss, at = along_lines(layer.build(), layer.batch(2))
+
+    def derivatives():
+        t = at.clone().requires_grad_()
+        found = [loss(t)]
+        for axis in (0, 1, 0, 0, 1):
+            found.append(torch.autograd.grad(found[-1], t, create_graph=True)[0][axis])
+        return found
+
+    actual = derivatives()
+    assert kernel_calls
+    with use_backend("reference"):
+        assert_close(actual, derivatives())
+
+
+@for_every_layer
+def test_grad_and_vjp(layer, kernel_calls):
+    module, x = layer.build(), layer.batch()
+    call, parameters = as_function(module)
+    _, *expected = reference_results(module, x)
+
+    def loss(parameters, x):
+        return loss_of(call(parameters, x))
+
+    value, pull_back = func.vjp(loss, parameters, x)
+    for of_parameters, of_x in (
+        func.grad(loss, (0, 1))(parameters, x),
+        pull_back(torch.ones_like(value)),
+    ):
+        assert_close([of_x, *of_parameters.values()], expected)
+    assert kernel_calls
+
+
+@for_every_layer
+@pytest.mark.parametrize("axis", [0, 1, -1])
+def test_vmap_over_inputs_is_one_kernel_call(layer, axis, kernel_calls):
+    module, x = layer.build(), layer.batch(6)
+    expected = reference_results(module, x)
+    module(x)
+    unmapped = len(kernel_calls)
+    x.requires_grad_()
+    y = func.vmap(module, axis)(x.unflatten(0, (2, 3)).movedim(0, axis)).flatten(0, 1)
+    assert len(kernel_calls) == 2 * unmapped
+    assert_close([y, *torch.autograd.grad(loss_of(y), [x, *module.parameters()])], expected)
+
+
+@for_every_layer
+@pytest.mark.parametrize("shared_input", [True, False])
+def test_vmap_over_an_ensemble(layer, shared_input, kernel_calls):
+    members = [layer.build(seed=seed) for seed in range(3)]
+    for index, member in enumerate(members):
+        for name, buffer in member.named_buffers():
+            if name.endswith("grid"):
+                buffer.mul_(1 + index / 7)
+    inputs = [layer.batch(seed=0 if shared_input else seed) for seed in range(3)]
+
+    def loss(parameters, buffers, x):
+        y = func.functional_call(members[0], (parameters, buffers), x)
+        return loss_of(y), y
+
+    mapped = func.vmap(func.grad(loss, (0, 2), has_aux=True), (0, 0, None if shared_input else 0))
+    x = inputs[0] if shared_input else torch.stack(inputs)
+    (of_parameters, of_x), y = mapped(*func.stack_module_state(members), x)
+    assert kernel_calls
+    for index, member in enumerate(members):
+        actual = [each[index] for each in (y, of_x, *of_parameters.values())]
+        assert_close(actual, reference_results(member, inputs[index]))
+
+
+@for_every_layer
+def test_per_sample_gradients(layer, kernel_calls):
+    module, x = layer.build(), layer.batch()
+    call, parameters = as_function(module)
+    gradient = func.grad(lambda parameters, sample: loss_of(call(parameters, sample[None])))
+    found = func.vmap(gradient, (None, 0))(parameters, x)
+    assert kernel_calls
+    for index, sample in enumerate(x):
+        expected = reference_results(module, sample[None])[2:]
+        assert_close([each[index] for each in found.values()], expected)
+
+
+@for_every_layer
+def test_jacrev_runs_fused(layer, kernel_calls):
+    module, x = layer.build(), layer.batch(2)
+    assert_close(func.jacrev(module)(x), reference_derivative(module, x))
+    assert kernel_calls
+
+
+@for_every_layer
+def test_other_jacobians(layer):
+    module, x = layer.build(), layer.batch(2)
+    expected = reference_derivative(module, x)
+    assert_close(func.jacfwd(module)(x), expected)
+    for strategy in ("reverse-mode", "forward-mode"):
+        assert_close(functional.jacobian(module, x, vectorize=True, strategy=strategy), expected)
+
+
+@for_every_layer
+def test_second_derivatives_in_every_mix_of_modes(layer):
+    loss, at = along_lines(layer.build(), layer.batch(2))
+    expected = reference_derivative(loss, at, 2)
+    assert_close(func.hessian(loss)(at), expected)
+    assert_close(functional.hessian(loss, at, vectorize=True), expected)
+    assert_close(func.jacfwd(func.jacfwd(loss))(at), expected)
+    assert_close(func.jacrev(func.jacfwd(loss))(at), expected)
+    assert_close(func.jacrev(func.jacrev(loss))(at), expected)
+
+
+@for_every_layer
+def test_dual_tensors(layer):
+    module, x = layer.build(), layer.batch(2)
+    tangent = torch.randn_like(x)
+    expected = torch.tensordot(reference_derivative(module, x), tangent, x.dim())
+    with forward_ad.dual_level(), torch.no_grad():
+        y = module(forward_ad.make_dual(x, tangent))
+        assert_close(forward_ad.unpack_dual(y).tangent, expected)
+
+
+@for_every_layer
+def test_a_dual_upstream_gradient_through_a_fused_forward_pass(layer):
+    module, x = layer.build(), layer.batch().requires_grad_()
+    y, leaves = module(x), [x, *module.parameters()]
+    (tangent,) = torch.autograd.grad(loss_of(y), y)
+    with forward_ad.dual_level():
+        found = torch.autograd.grad(y, leaves, forward_ad.make_dual(torch.ones_like(y), tangent))
+        actual = [forward_ad.unpack_dual(each).tangent for each in found]
+    assert_close(actual, reference_results(module, x)[1:])
+
+
+@for_every_layer
+def test_training_on_a_derivative_taken_by_torch_func(layer):
+    module, x = layer.build(), layer.batch(3)
+
+    def gradients():
+        slopes = func.vmap(func.grad(lambda sample: module(sample[None]).square().sum()))(x)
+        return torch.autograd.grad(loss_of(slopes), list(module.parameters()))
+
+    actual = gradients()
+    with use_backend("reference"):
+        assert_close(actual, gradients())
+
+
+@for_every_layer
+def test_functionalize(layer):
+    module, x = layer.build().requires_grad_(False), layer.batch(2)
+    assert_close(func.functionalize(module)(x), module(x))

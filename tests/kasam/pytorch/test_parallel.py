@@ -1,0 +1,94 @@
+"""Processes, threads and repeatability."""
+
+import os
+import pathlib
+import runpy
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from public_layers import LAYERS, assert_close, for_every_layer, training_results
+
+WORKER = pathlib.Path(__file__).with_name("distributed_worker.py")
+
+
+@pytest.fixture(scope="module")
+def ranks(tmp_path_factory):
+    """What each of two gloo processes found."""
+    folder = tmp_path_factory.mktemp("ranks")
+    loopback = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", *loopback]
+    environment = os.environ | {
+        "PYTHONPATH": os.pathsep.join(sys.path),
+        "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+    }
+    subprocess.run([*torchrun, WORKER, folder], env=environment, check=True, timeout=600)
+    return [torch.load(folder / f"{rank}.pt") for rank in range(2)]
+
+
+# One test, so that parallel test runners launch torchrun once.
+def test_two_processes_train_as_one_does(ranks):
+    train = runpy.run_path(str(WORKER))["train"]
+    for name, layer in LAYERS.items():
+        expected = train(layer.build(), layer.batch(8))
+        for found in ranks:
+            assert_close(found[name]["ddp"], expected)
+            assert_close(found[name]["fsdp"], expected)
+            assert_close(found[name]["fsdp in bfloat16"], expected, torch.bfloat16)
+            assert found[name]["fsdp from meta"].isfinite().all()
+    for found in ranks:
+        assert "sparse=True does not work under DistributedDataParallel" in found["sparse ddp"]
+
+
+def all_equal(first, second):
+    return all(torch.equal(one, other) for one, other in zip(first, second, strict=True))
+
+
+@for_every_layer
+def test_python_threads_share_a_layer(layer):
+    module = layer.build()
+    batches = [layer.batch(20 + seed, seed=seed) for seed in range(12)]
+    with ThreadPoolExecutor(4) as pool:
+        found = list(pool.map(lambda x: training_results(module, x), batches))
+    for actual, x in zip(found, batches, strict=True):
+        assert_close(actual, training_results(module, x))
+
+
+@pytest.fixture
+def two_threads():
+    before = torch.get_num_threads()
+    torch.set_num_threads(2)
+    yield
+    torch.set_num_threads(before)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_forked_data_loader_workers_after_the_parent_used_its_threads(two_threads):
+    work = [(layer.build(), layer.batch(2000)) for layer in LAYERS.values()]
+
+    @torch.no_grad()
+    def run(index):
+        module, x = work[index]
+        return module(x)
+
+    indices = range(len(work))
+    expected = [run(index) for index in indices]
+    loader = torch.utils.data.DataLoader(
+        indices, None, collate_fn=run, num_workers=2, multiprocessing_context="fork", timeout=120
+    )
+    assert_close(list(loader), expected)
+
+
+@for_every_layer
+def test_the_same_seed_gives_the_same_bits(layer, two_threads):
+    def run():
+        torch.manual_seed(3)
+        initial = list(layer.construct().parameters())
+        x = layer.batch(2000, torch.float32)
+        return initial + training_results(layer.build(torch.float32), x)
+
+    first = run()
+    assert all(all_equal(run(), first) for _ in range(3))

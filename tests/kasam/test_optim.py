@@ -1,0 +1,107 @@
+import copy
+
+import pytest
+import torch
+
+import kasam
+from kasam.optim import LazyAdam
+
+OPTIONS = [
+    {},
+    {"weight_decay": 0.1, "betas": (0.5, 0.9), "foreach": True},
+    {"weight_decay": 0.1, "decoupled_weight_decay": True, "fused": True},
+    {"amsgrad": True, "maximize": True},
+]
+
+
+def train(model, optimizer, batches):
+    for x in batches:
+        optimizer.zero_grad()
+        (model(x) - 1).square().mean().backward()
+        optimizer.step()
+
+
+def layer(sparse):
+    torch.manual_seed(0)
+    return kasam.SplineLinear(3, 2, grid_size=100, sparse=sparse, dtype=torch.float64)
+
+
+def batches(count=4):
+    return torch.rand(count, 6, 3, dtype=torch.float64, generator=torch.Generator().manual_seed(1))
+
+
+@pytest.mark.parametrize("options", OPTIONS)
+def test_dense_gradients_get_adam_bit_for_bit(options):
+    lazy, plain = layer(False), layer(False)
+    train(lazy, LazyAdam(lazy.parameters(), 0.01, **options), batches())
+    train(plain, torch.optim.Adam(plain.parameters(), 0.01, **options), batches())
+    torch.testing.assert_close(lazy.state_dict(), plain.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("options", OPTIONS)
+def test_touched_rows_get_adam_and_the_rest_keep_their_bits(options):
+    lazy, plain, same = layer(True), layer(False), [batches()[0]] * 4
+    optimizer = LazyAdam(lazy.parameters(), 0.01, **options)
+    train(lazy, optimizer, same)
+    train(plain, torch.optim.Adam(plain.parameters(), 0.01, **options), same)
+    touched = plain.spline_weight.grad != 0
+    expected = torch.where(touched, plain.spline_weight, layer(True).spline_weight)
+    torch.testing.assert_close(lazy.state_dict(), plain.state_dict() | {"spline_weight": expected})
+
+    # The rows above now have momentum, and inputs far from them must not release it.
+    tensors = [lazy.spline_weight, optimizer.state[lazy.spline_weight]["exp_avg"]]
+    before = [tensor[:, 50:].clone() for tensor in tensors]
+    train(lazy, optimizer, batches() / 2 - 1)
+    assert all(torch.equal(now[:, 50:], old) for now, old in zip(tensors, before, strict=True))
+
+
+def test_it_follows_sparse_adam_on_an_embedding_with_repeated_indices():
+    torch.manual_seed(0)
+    lazy = torch.nn.Embedding(20, 3, sparse=True, dtype=torch.float64)
+    plain, indices = copy.deepcopy(lazy), torch.randint(20, (6, 9))
+    train(lazy, LazyAdam(lazy.parameters(), 0.1, eps=1e-20), indices)
+    train(plain, torch.optim.SparseAdam(plain.parameters(), 0.1, eps=1e-20), indices)
+    torch.testing.assert_close(lazy.weight, plain.weight)
+
+
+def test_training_resumes_exactly_from_a_state_dict():
+    model = layer(True)
+    optimizer = LazyAdam(model.parameters(), 0.01)
+    train(model, optimizer, batches())
+    resumed = copy.deepcopy(model)
+    restored = LazyAdam(resumed.parameters())
+    restored.load_state_dict(copy.deepcopy(optimizer.state_dict()))
+    train(model, optimizer, batches())
+    train(resumed, restored, batches())
+    assert torch.equal(model.spline_weight, resumed.spline_weight)
+
+
+def test_a_closure_with_a_gradient_that_has_no_rows():
+    model = layer(True)
+
+    def closure():
+        loss = model(torch.full((1, 3), 9.0, dtype=torch.float64)).sum()
+        loss.backward()
+        return loss
+
+    expected = closure()
+    assert LazyAdam(model.parameters()).step(closure) == expected
+    assert torch.equal(model.spline_weight, layer(True).spline_weight)
+    assert model.bias.all()
+
+
+@pytest.mark.parametrize("value", [0.5, torch.nan])
+def test_grad_scaler_steps_only_on_finite_sparse_gradients(value):
+    model = kasam.SAM(1, sparse=True)
+    optimizer, scaler = LazyAdam(model.parameters()), torch.amp.GradScaler("cpu")
+    scaler.scale(model(torch.tensor([[value]])).sum()).backward()
+    scaler.step(optimizer)
+    assert model.spline_weight.count_nonzero() == (4 if value == 0.5 else 0)
+
+
+@pytest.mark.parametrize(
+    "bad", [{"lr": -1}, {"eps": torch.nan}, {"weight_decay": -1}, {"betas": (0.9, 1.0)}]
+)
+def test_bad_options_are_named(bad):
+    with pytest.raises(ValueError, match=next(iter(bad))):
+        LazyAdam(layer(True).parameters(), **bad)
