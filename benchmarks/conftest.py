@@ -18,6 +18,8 @@ def pytest_addoption(parser):
 
 
 def pytest_generate_tests(metafunc):
+    if "case" not in metafunc.fixturenames:
+        return
     option = metafunc.config.getoption
     on_gpu = option("device").type == "cuda"
     suites = option("suite") or (["gpu", "gpu-conv"] if on_gpu else ["cpu", "conv"])
