@@ -22,9 +22,7 @@ inline void basis_window(const Problem& problem, int64_t* first, View values) {
     Real* block = scratch.take<Real>(kRows * kFeatures * taps);
     for_blocks({0, problem.inputs}, kFeatures, [&](Range features) {
       x.read(problem.x, pixels, rows, features);
-      for (int64_t at = 0; at < features.size(); ++at) {
-        entries.locate(problem, at, features.begin + at, x[at], nullptr, rows.size());
-      }
+      entries.locate(problem, features, x.tile(), {}, rows.size());
       Real* out = block;
       for (int64_t row = 0; row < rows.size(); ++row) {
         const Real* bases = entries.values + row / kLanes * entries.values_stride + row % kLanes;

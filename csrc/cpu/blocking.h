@@ -8,11 +8,7 @@
 namespace kasam::cpu {
 namespace {
 
-#define TUNE(name, value)                                                \
-  ([] {                                                                  \
-    static const int64_t v = getenv(name) ? atoll(getenv(name)) : value; \
-    return v;                                                            \
-  }())
+#define TUNE(name, value) (getenv(name) ? atoll(getenv(name)) : value)
 
 // Packing a slab costs K rows, so a larger K takes more rows to pay for it.
 inline int64_t most_block_rows(const Problem& problem) {
@@ -36,8 +32,8 @@ struct Blocking {
     // The slab stays in L1 if a few features can, and the entries in L2.
     const int64_t feature_bytes = Slab::rows_in_use(problem, rows) * width * sizeof(Real);
     const int64_t entry_bytes = rows * problem.num_levels * (problem.order + 3) * sizeof(Real);
-    features = TUNE("SLAB", 20) * 1024 / feature_bytes;
-    if (features < TUNE("FMIN", 2))
+    features = TUNE("SLAB", 16) * 1024 / feature_bytes;
+    if (features < TUNE("FMIN", 4))
       features = std::clamp<int64_t>(TUNE("SLAB2", 256) * 1024 / feature_bytes, 1, 8);
     features = std::min(features, std::max<int64_t>(2, TUNE("ENT", 128) * 1024 / entry_bytes));
     features = even(all_features, std::min<int64_t>(features, kMostBlockFeatures), 1);

@@ -12,10 +12,11 @@ class Columns {
  public:
   // The extra line keeps the channels from sharing cache sets.
   Columns(Scratch& scratch, int64_t channels, int64_t rows)
-      : stride_(round_up(rows, 32) + 16), data_(scratch.take<Real>(channels * stride_)) {}
+      : stride_(round_up(rows, 32) + 16),
+        data_(channels ? scratch.take<Real>(channels * stride_) : nullptr) {}
 
   Real* operator[](int64_t channel) const { return data_ + channel * stride_; }
-  Tile tile(int64_t channel = 0) const { return {(*this)[channel], 1, stride_}; }
+  Tile tile(int64_t channel = 0) const { return {data_ ? (*this)[channel] : nullptr, 1, stride_}; }
 
   void read(const Signal& from, const Lattice& lattice, Range rows, Range channels) const {
     if (rows.size() % kLanes) {
@@ -63,9 +64,61 @@ struct Entries {
     return cells[uint64_t(row) / kLanes * cells_stride + unit * kLanes + uint64_t(row) % kLanes];
   }
 
-  // Fills in one feature of the block. `scale` may be null.
-  void locate(const Problem& problem, int64_t feature, int64_t channel, const Real* x,
-              const Real* scale, int64_t rows) const {
+  // Fills in the block from `x` and `scale`, whose data may be null.
+  void locate(const Problem& problem, Range channels, Tile x, Tile scale, int64_t rows) const {
+    for (int64_t feature = 0; feature < channels.size();) {
+      const int64_t channel = channels.begin + feature;
+      int64_t count = 1;
+      while (2 * rows <= kLanes && feature + count < channels.size() &&
+             same_range(problem, channel, channel + count))
+        ++count;
+      const Tile scales = scale.data ? scale.at(0, feature) : scale;
+      if (count > 1) {
+        locate_together(problem, feature, channel, count, x.at(0, feature), scales, rows);
+      } else {
+        locate_feature(problem, feature, channel, &x(0, feature), scales.data, rows);
+      }
+      feature += count;
+    }
+  }
+
+ private:
+  // A few rows would leave most lanes idle, so features with one range pass for rows of one
+  // feature.
+  void locate_together(const Problem& problem, int64_t first, int64_t channel, int64_t count,
+                       Tile x, Tile scale, int64_t rows) const {
+    Scratch scratch;
+    const int64_t total = count * rows, per_row = per_feature();
+    const Entries together(scratch, problem, 1, total, derivative, has_base, differenced);
+    const auto stack = [&](Tile from) {
+      Real* to = scratch.take<Real>(total + kLanes);
+      store(to + total, Vec{});
+      copy_elements<Write::kAssign>(Tile{to, rows, 1}, from.transposed(), count, rows);
+      return to;
+    };
+    together.locate_feature(problem, 0, channel, stack(x), scale.data ? stack(scale) : nullptr,
+                            total);
+
+    for (uint64_t feature = 0, at = 0; feature < uint64_t(count); ++feature) {
+      Real* values_out = values + (first + feature) * per_row * kLanes;
+      int32_t* cells_out = cells + (first + feature) * levels * kLanes;
+      for (int64_t row = 0; row < rows; ++row, ++at) {
+        const auto place = [row](auto* to, const auto* from, int64_t vectors) KASAM_LAMBDA {
+          for (int64_t v = 0; v < vectors * kLanes; v += kLanes) {
+            if (row == 0) store(to + v, Vector<std::decay_t<decltype(*to)>>{});
+            to[v + row] = from[v];
+          }
+        };
+        place(values_out, together.values + at / kLanes * together.values_stride + at % kLanes,
+              per_row);
+        place(cells_out, together.cells + at / kLanes * together.cells_stride + at % kLanes,
+              levels);
+      }
+    }
+  }
+
+  void locate_feature(const Problem& problem, int64_t feature, int64_t channel, const Real* x,
+                      const Real* scale, int64_t rows) const {
     Real* out = values + feature * per_feature() * kLanes;
     for (int level = 0; level < levels; ++level, out += taps * kLanes) {
       int32_t* cells_out = cells + (feature * levels + level) * kLanes;
@@ -83,7 +136,6 @@ struct Entries {
     }
   }
 
- private:
   template <int Order, int Steps>
   void locate_level(const Problem& problem, const Level& level, int64_t channel, const Real* x,
                     const Real* scale, int64_t rows, int32_t* __restrict cells_out,

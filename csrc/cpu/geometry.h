@@ -247,5 +247,38 @@ void for_patches(const Problem& problem, Range samples, const Box& outputs, Body
   }
 }
 
+// Whether each pixel is in some window. One that is not has a gradient of zero.
+inline bool feeds_every_pixel(const Problem& problem) {
+  return std::all_of(problem.axes, problem.axes + kAxes, [](const Axis& axis) {
+    const int64_t last = (axis.output_size - 1) * axis.stride + axis.kernel - axis.padding;
+    return axis.dilation == 1 && axis.stride <= axis.kernel && last >= axis.size;
+  });
+}
+
+// Scratch memory that holds a box of y, or of its gradient, channels-last.
+struct Staged {
+  Lattice positions;
+  Signal signal;
+  int64_t origin;  // the offset, by the signal's strides, of the first element
+
+  Staged(Scratch& scratch, Range samples, const Box& box, Range channels)
+      : positions(lattice_of(samples, box)), origin(channels.begin) {
+    signal.data = scratch.take<Real>(positions.rows() * channels.size());
+    signal.dtype = kRealType, signal.channel = 1, signal.sample = channels.size();
+    for (int axis = kAxes - 1; axis >= 0; --axis) {
+      signal.axis[axis] = signal.sample;
+      origin += box[axis].begin * signal.sample;
+      signal.sample *= box[axis].size();
+    }
+    origin += samples.begin * signal.sample;
+  }
+
+  // The positions from the one at `offset` on.
+  Tile tile(int64_t offset) const {
+    return {static_cast<Real*>(signal.data) + (offset - origin), signal.axis[kAxes - 1], 1};
+  }
+  Tile tile() const { return tile(origin); }
+};
+
 }  // namespace
 }  // namespace kasam::cpu

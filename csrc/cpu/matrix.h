@@ -71,27 +71,34 @@ KASAM_INLINE void put_one(To& to, From from) {
   to = To(How == Write::kAdd ? Real(to) + Real(from) : Real(from));
 }
 
-template <Write How, class To, class From>
-KASAM_INLINE void copy_run(To* __restrict to, const From* __restrict from, int64_t count) {
+// Copies `Rows` contiguous rows together, which spreads the loops' overhead when they are short.
+template <Write How, int Rows, class To, class From>
+KASAM_INLINE void copy_rows(Strided<To> to, Strided<From> from, int64_t count) {
   int64_t at = 0;
+  const auto sweep = [&](auto chunk) KASAM_LAMBDA {
+    using Chunk = decltype(chunk);
+    for (constexpr int kStep = sizeof(Chunk) / sizeof(Real); at + kStep <= count; at += kStep) {
+      KASAM_KEEP_LOOP;
+      KASAM_UNROLL
+      for (int r = 0; r < Rows; ++r) {
+        put<How>(reinterpret_cast<Real*>(to.data) + r * to.row + at,
+                 load<Chunk>(from.data + r * from.row + at));
+      }
+    }
+  };
   if constexpr (std::is_same_v<To, From>) {
-    KASAM_UNROLL_BY_4
-    for (; at + kLanes <= count; at += kLanes) {
-      Vec value = load(from + at);
-      KASAM_KEEP_LOOP;
-      put<How>(to + at, value);
-    }
-    for (; at + 4 <= count; at += 4) {
-      KASAM_KEEP_LOOP;
-      put<How>(to + at, load<Quad>(from + at));
-    }
-    for (; at < count; ++at) {
-      KASAM_KEEP_LOOP;
-      put_one<How>(to[at], from[at]);
-    }
+    sweep(Vec{}), sweep(Quad{}), sweep(Real{});
   } else {
-    for (; at < count; ++at) put_one<How>(to[at], from[at]);
+    for (int r = 0; r < Rows; ++r) {
+      To* __restrict target = to.data + r * to.row;
+      const From* __restrict source = from.data + r * from.row;
+      for (at = 0; at < count; ++at) put_one<How>(target[at], source[at]);
+    }
   }
+}
+
+KASAM_INLINE void add_to(Real* to, Real* from, int64_t count) {
+  copy_rows<Write::kAdd, 1>(Tile{to, 0, 1}, Tile{from, 0, 1}, count);
 }
 
 template <Write How, class To, class From>
@@ -138,8 +145,13 @@ void copy_matrix(Strided<To> to, Strided<From> from, int64_t rows, int64_t colum
     std::swap(rows, columns);
   }
   if (from.column == 1 && to.column == 1) {
-    if (from.row == columns && to.row == columns) columns *= std::exchange(rows, 1);
-    for (int64_t r = 0; r < rows; ++r) copy_run<How>(&to(r, 0), &from(r, 0), columns);
+    if (columns < kLanes && from.row == columns && to.row == columns)
+      columns *= std::exchange(rows, 1);
+    int64_t r = 0;
+    if constexpr (std::is_same_v<To, From>) {
+      for (; r + 4 <= rows; r += 4) copy_rows<How, 4>(to.at(r, 0), from.at(r, 0), columns);
+    }
+    for (; r < rows; ++r) copy_rows<How, 1>(to.at(r, 0), from.at(r, 0), columns);
   } else if (from.column == 0 && to.column == 1) {
     for (int64_t r = 0; r < rows; ++r) {
       const From value = from(r, 0);

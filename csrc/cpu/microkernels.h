@@ -164,31 +164,45 @@ struct SortedRows {
   Run* runs;
   int32_t num_runs;
 
-  // A counting sort, and so stable. `counts` has room for each cell.
+  // A counting sort. `counts` has room for kLanes counters a cell: where the rows are many, each
+  // lane has its own, since updates of one counter wait for each other.
   void sort(const Entries& entries, int64_t unit, int64_t count, int32_t cells, int32_t* counts) {
+    count >= 2 * kLanes* cells ? sort_with<kLanes>(entries, unit, count, cells, counts)
+                               : sort_with<1>(entries, unit, count, cells, counts);
+  }
+
+ private:
+  template <int Counters>
+  void sort_with(const Entries& entries, int64_t unit, int64_t count, int32_t cells,
+                 int32_t* __restrict counts) {
     const auto for_rows = [&](auto body) KASAM_LAMBDA {
       const int32_t* keys = entries.cells + unit * kLanes;
-      const auto cells_stride = entries.cells_stride, values_stride = entries.values_stride;
+      const int64_t cells_stride = entries.cells_stride;
+      const auto values_stride = uint32_t(entries.values_stride);
       uint32_t row = 0, entry = 0;
+      const auto visit = [&](uint32_t lane) KASAM_LAMBDA {
+        body(counts[int64_t(keys[lane]) * Counters + lane % Counters],
+             Row{row + lane, entry + lane});
+      };
       for (; row + kLanes <= count; row += kLanes, entry += values_stride, keys += cells_stride) {
         KASAM_UNROLL
-        for (uint32_t lane = 0; lane < kLanes; ++lane)
-          body(keys[lane], Row{row + lane, entry + lane});
+        for (uint32_t lane = 0; lane < kLanes; ++lane) visit(lane);
       }
-      for (uint32_t lane = 0; row + lane < count; ++lane)
-        body(keys[lane], Row{row + lane, entry + lane});
+      for (uint32_t lane = 0; row + lane < count; ++lane) visit(lane);
     };
-    std::fill_n(counts, cells, 0);
-    for_rows([&](int32_t cell, Row) KASAM_LAMBDA { ++counts[cell]; });
+    std::fill_n(counts, cells * Counters, 0);
+    for_rows([&](int32_t& counter, Row) KASAM_LAMBDA { ++counter; });
     int32_t found = 0;
     for (int32_t cell = 0, end = 0; cell < cells; ++cell) {
-      const int32_t size = std::exchange(counts[cell], end);
-      runs[found] = {cell, end += size};
-      found += size > 0;
+      const int32_t begin = end;
+      KASAM_UNROLL
+      for (int at = 0; at < Counters; ++at) end += std::exchange(counts[cell * Counters + at], end);
+      runs[found] = {cell, end};
+      found += end > begin;
     }
     num_runs = found;
-    Row* out = rows;
-    for_rows([&](int32_t cell, Row row) KASAM_LAMBDA { out[counts[cell]++] = row; });
+    Row* __restrict out = rows;
+    for_rows([&](int32_t& counter, Row row) KASAM_LAMBDA { out[counter++] = row; });
   }
 };
 

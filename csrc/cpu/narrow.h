@@ -143,7 +143,7 @@ void narrow_weight_gradient(const NarrowUnit& unit, Real* histogram) {
     }
   });
   for (int copy = 1; copy < copies; ++copy) {
-    copy_run<Write::kAdd>(histogram, histogram + copy * copy_stride, copy_stride);
+    add_to(histogram, histogram + copy * copy_stride, copy_stride);
   }
   for (int64_t output = 0; output < outputs; ++output) {
     Real* rows = &unit.table(0, output);

@@ -36,7 +36,7 @@ class PartialSums {
     for_pieces(threads, [&](Range piece) {
       Real* total = data(0) + piece.begin;
       for (int64_t copy = 1; copy < copies_; ++copy) {
-        copy_run<Write::kAdd>(total, data(copy) + piece.begin, piece.size());
+        add_to(total, data(copy) + piece.begin, piece.size());
       }
       if (!in_place_) write({result_, piece.begin, 0, 1}, {total, 0, 1}, 1, piece.size());
     });

@@ -49,6 +49,7 @@ constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
 struct Range {
   int64_t begin, end;
   int64_t size() const { return end - begin; }
+  Range operator+(int64_t shift) const { return {begin + shift, end + shift}; }
   // One of `parts` nearly equal pieces, cut at multiples of `unit`.
   Range part(int64_t index, int64_t parts, int64_t unit = 1) const {
     if (parts == 1) return *this;

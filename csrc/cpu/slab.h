@@ -69,9 +69,14 @@ class Slab {
   Slab(Scratch& scratch, const Problem& problem, int64_t features, int64_t rows, int64_t width)
       : gathered(gathers(problem, rows)), window(problem.order + 1), problem_(problem) {
     for (int level = 0; level < problem.num_levels; ++level) {
-      level_rows[level] = int32_t(feature_rows);
-      feature_rows += gathered ? rows * window : reach_of(problem, problem.levels[level]).rows;
+      level_rows[level] = int32_t(used_rows_);
+      used_rows_ += gathered ? rows * window : reach_of(problem, problem.levels[level]).rows;
     }
+    // The rows beyond the range are seldom read. A gap makes them a multiple of the cache's period,
+    // so that the rest fill its sets evenly.
+    const int64_t period = 4096 / std::gcd<int64_t>(4096, width * sizeof(Real));
+    feature_rows = gathered ? used_rows_
+                            : problem.num_basis + round_up(used_rows_ - problem.num_basis, period);
     data = scratch.take<Real>(features * feature_rows * width);
     base = scratch.take<Real>(features * width);
     if (gathered) {
@@ -93,15 +98,17 @@ class Slab {
   // `features` count within the group.
   void read(const Entries& entries, const Patch& patch, const ColumnTile& tile, Range features,
             int64_t rows) const {
-    const int64_t stride = tile.stride(), count = features.size() * feature_rows;
-    tile.pad(data, count);
+    const int64_t stride = tile.stride();
+    for_features(tile, features, [&](Real* rows) { tile.pad(rows, used_rows_); });
     for_windows(entries, patch, tile, features, rows, problem_.weight,
                 [&](Tile to, const Level& level, Range window, int64_t offset, int64_t columns)
                     KASAM_LAMBDA { read_window(to, problem_, level, window, offset, columns); });
     if (entries.differenced) {
-      for (Real *at = data, *end = data + (count - 1) * stride; at < end; at += kLanes) {
-        store(at, load(at + stride) - load(at));
-      }
+      for_features(tile, features, [&](Real* at) {
+        for (Real* end = at + (used_rows_ - 1) * stride; at < end; at += kLanes) {
+          store(at, load(at + stride) - load(at));
+        }
+      });
     }
     if (!entries.has_base) return;
     tile.pad(base, features.size());
@@ -113,7 +120,7 @@ class Slab {
   }
 
   void clear(const ColumnTile& tile, Range features) const {
-    fill(data, features.size() * feature_rows * tile.stride());
+    for_features(tile, features, [&](Real* rows) { fill(rows, used_rows_ * tile.stride()); });
     fill(base, features.size() * tile.stride());
   }
 
@@ -136,7 +143,7 @@ class Slab {
 
   const bool gathered;
   const int window;
-  int64_t feature_rows = 0;
+  int64_t feature_rows;
   int32_t level_rows[kMaxLevels];  // where each level starts within a feature
   Real *data, *base;
 
@@ -146,6 +153,11 @@ class Slab {
     const int64_t offset = features.begin * table.input + patch.tap_offset(segment.tap, table) +
                            segment.output * table.output;
     return {table, offset, table.input, table.output};
+  }
+
+  template <class Body>
+  KASAM_LAMBDA void for_features(const ColumnTile& tile, Range features, Body body) const {
+    for (int64_t at = 0; at < features.size(); ++at) body(data + at * feature_rows * tile.stride());
   }
 
   template <class Body>
@@ -171,6 +183,7 @@ class Slab {
   }
 
   const Problem& problem_;
+  int64_t used_rows_ = 0;
   int32_t* own_windows_ = nullptr;
 };
 

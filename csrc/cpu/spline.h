@@ -51,21 +51,28 @@ inline Reach reach_of(const Problem& problem, const Level& level) {
   return {-margin, level.cells + 2 * margin, level.cells + 2 * margin + problem.order};
 }
 
+KASAM_INLINE std::pair<double, double> range_of(const Problem& problem, int64_t channel) {
+  const Bounds& bounds = problem.bounds;
+  if (!bounds.data) return {problem.lo, problem.hi};
+  const auto ends = [&](const auto* data) KASAM_LAMBDA {
+    return std::pair<double, double>{data[channel * bounds.channel],
+                                     data[channel * bounds.channel + bounds.end]};
+  };
+  return bounds.dtype == DType::kFloat64 ? ends(static_cast<double*>(bounds.data))
+                                         : ends(static_cast<float*>(bounds.data));
+}
+
+KASAM_INLINE bool same_range(const Problem& problem, int64_t channel, int64_t other) {
+  return range_of(problem, channel) == range_of(problem, other);
+}
+
 // One feature's grid at one level.
 class Locator {
  public:
   // `derivative` is the highest that will be evaluated.
   Locator(const Problem& problem, int64_t channel, const Level& level, int derivative)
       : order_(problem.order), extrapolation_(problem.extrapolation) {
-    double lo = problem.lo, hi = problem.hi;
-    if (const Bounds& bounds = problem.bounds; bounds.data) {
-      const auto end = [&](int64_t index) -> double {
-        index += channel * bounds.channel;
-        if (bounds.dtype == DType::kFloat64) return static_cast<double*>(bounds.data)[index];
-        return static_cast<float*>(bounds.data)[index];
-      };
-      lo = end(0), hi = end(bounds.end);
-    }
+    const auto [lo, hi] = range_of(problem, channel);
     grid_ = make_grid<Real, Real>(lo, hi, level.cells);
     in_double_ =
         kIsFloat && !float_can_locate(lo, hi, level.cells, order_, derivative, extrapolation_);

@@ -53,14 +53,13 @@ class WeightGradient {
       sorted_[unit] = {scratch.take<SortedRows::Row>(block.rows),
                        scratch.take<SortedRows::Run>(runs), 0};
     }
-    counts_ = scratch.take<int32_t>(slab_.feature_rows);
+    counts_ = scratch.take<int32_t>(slab_.feature_rows * kLanes);
   }
 
-  void sort(int64_t feature, int64_t rows) const {
-    for (int level = 0; sorted_ && level < entries.levels; ++level) {
-      const int64_t unit = feature * entries.levels + level;
-      sorted_[unit].sort(entries, unit, rows, reach_of(problem_, problem_.levels[level]).cells,
-                         counts_);
+  void sort(int64_t features, int64_t rows) const {
+    for (int64_t unit = 0; sorted_ && unit < features * entries.levels; ++unit) {
+      const Reach reach = reach_of(problem_, problem_.levels[unit % entries.levels]);
+      sorted_[unit].sort(entries, unit, rows, reach.cells, counts_);
     }
   }
 
@@ -110,11 +109,17 @@ class WeightGradient {
   int32_t* counts_ = nullptr;
 };
 
+// The gradient of y, or a copy of part of it that starts at offset `origin`.
+struct Upstream {
+  const Signal& signal;
+  int64_t origin;
+};
+
 // The upstream gradient of a tile's columns; zero where a tap falls outside y.
-inline void read_upstream(const Problem& problem, const Patch& patch, const ColumnTile& tile,
-                          Range rows, Real* data) {
+inline void read_upstream(const Problem& problem, const Upstream& upstream, const Patch& patch,
+                          const ColumnTile& tile, Range rows, Real* data) {
   const Tile to{data, tile.stride(), 1};
-  const Signal& y = problem.y;
+  const Signal& y = upstream.signal;
   if (is_pointwise(problem)) {
     const int64_t first = tile.segments[0].output;
     tile.pad(data, rows.size());
@@ -124,7 +129,8 @@ inline void read_upstream(const Problem& problem, const Patch& patch, const Colu
   const Box box = whole_box(problem, &Axis::output_size);
   for (const auto& segment : tile) {
     patch.for_outputs(segment.tap, box, y, rows, [&](int64_t row, int64_t offset, int64_t count) {
-      const Region from{y, offset + segment.output * y.channel, y.axis[kAxes - 1], y.channel};
+      const Region from{y, offset + segment.output * y.channel - upstream.origin, y.axis[kAxes - 1],
+                        y.channel};
       read(to.at(row, segment.column), from, count, segment.count);
     });
   }
@@ -132,9 +138,9 @@ inline void read_upstream(const Problem& problem, const Patch& patch, const Colu
 
 // One task: some rows of a patch and some features of a group. With Write::kAssign, the first block
 // of rows overwrites the parameters' sums.
-inline void backward_patch(const Problem& problem, const Patch& patch, Range all_rows,
-                           int64_t group, Range all_features, const Table& to_weight,
-                           const Table& to_base, Write first_write) {
+inline void backward_patch(const Problem& problem, const Upstream& y, const Patch& patch,
+                           Range all_rows, int64_t group, Range all_features,
+                           const Table& to_weight, const Table& to_base, Write first_write) {
   const Lattice pixels = patch.pixels();
   const Range outputs{group * problem.outputs, (group + 1) * problem.outputs};
   const Range all_columns{0, patch.taps() * outputs.size()};
@@ -156,7 +162,7 @@ inline void backward_patch(const Problem& problem, const Patch& patch, Range all
   Real* upstream = scratch.take<Real>(block.tiles() * block.tile_size());
 
   const auto run_loaded = [&](Range rows, Range columns, Range loaded) {
-    const Range channels{first_channel + loaded.begin, first_channel + loaded.end};
+    const Range channels = loaded + first_channel;
     const int64_t kept = waits ? all_features.begin : loaded.begin;
     const Write how = rows.begin == all_rows.begin ? first_write : Write::kAdd;
     x.read(problem.x, pixels, rows, channels);
@@ -165,18 +171,17 @@ inline void backward_patch(const Problem& problem, const Patch& patch, Range all
       clear(grad_x.tile(loaded.begin - kept), round_up(rows.size(), kLanes), loaded.size());
     }
     for_blocks(loaded, block.features, [&](Range features) {
-      for (int64_t index = 0; index < features.size(); ++index) {
-        const int64_t at = features.begin + index - loaded.begin, channel = channels.begin + at;
-        if (inputs) inputs->entries.locate(problem, index, channel, x[at], nullptr, rows.size());
-        if (weights) {
-          weights->entries.locate(problem, index, channel, x[at], scaled ? scale[at] : nullptr,
-                                  rows.size());
-          weights->sort(index, rows.size());
-        }
+      const Range own = features + first_channel;
+      const int64_t at = features.begin - loaded.begin;
+      if (inputs) inputs->entries.locate(problem, own, x.tile(at), {}, rows.size());
+      if (weights) {
+        weights->entries.locate(problem, own, x.tile(at), scale.tile(at), rows.size());
+        weights->sort(features.size(), rows.size());
       }
       for_tiles(columns, outputs, [&](int64_t index, const ColumnTile& tile) {
         Real* grad = upstream + index * block.tile_size();
-        if (features.begin == all_features.begin) read_upstream(problem, patch, tile, rows, grad);
+        if (features.begin == all_features.begin)
+          read_upstream(problem, y, patch, tile, rows, grad);
         if (inputs) {
           inputs->add(patch, tile, features, rows.size(), grad, grad_x.tile(features.begin - kept));
         }
@@ -197,18 +202,39 @@ inline void backward_patch(const Problem& problem, const Patch& patch, Range all
   });
 }
 
+// A convolution reads the upstream gradient once for each tap, so unless a sample is very large it
+// goes through a few samples at a time, from a channels-last copy.
+template <class Body>
+void for_staged_patches(const Problem& problem, int64_t group, int64_t part, int64_t parts,
+                        Body body) {
+  constexpr int64_t kMostStagedBytes = 4 << 20;
+  const Box box = whole_box(problem, &Axis::output_size);
+  const int64_t positions = lattice_of({0, 1}, box).rows();
+  const int64_t fit = kMostStagedBytes / sizeof(Real) / (positions * problem.outputs);
+  const bool ready = problem.y.channel == 1 && problem.y.dtype == kRealType;
+  if (is_pointwise(problem) || ready || fit == 0 || problem.samples < parts) {
+    return for_patches(problem, {0, problem.samples}, box, [&](const Patch& patch) {
+      const Range rows = Range{0, patch.pixels().rows()}.part(part, parts);
+      if (rows.size() > 0) body(Upstream{problem.y, 0}, patch, rows);
+    });
+  }
+  const Range outputs{group * problem.outputs, (group + 1) * problem.outputs};
+  const int64_t step = std::min(fit, ceil_div(2 * most_block_rows(problem), positions));
+  for_blocks(Range{0, problem.samples}.part(part, parts), step, [&](Range samples) {
+    Scratch scratch;
+    const Staged staged(scratch, samples, box, outputs);
+    staged.positions.read(staged.tile(), problem.y, {0, staged.positions.rows()}, outputs);
+    for_patches(problem, samples, box, [&](const Patch& patch) {
+      body(Upstream{staged.signal, staged.origin}, patch, Range{0, patch.pixels().rows()});
+    });
+  });
+}
+
 inline void wide_backward(const Problem& problem) {
   const int threads = threads_for(2 * pass_cycles(problem));
   const Lattice pixels = all_inputs(problem);
   const int64_t rows = pixels.rows();
-  std::vector<Patch> patches;
-  int64_t covered = 0;
-  for_patches(problem, pixels.samples, whole_box(problem, &Axis::output_size),
-              [&](const Patch& patch) {
-                patches.push_back(patch);
-                covered += patch.pixels().rows();
-              });
-  if (problem.grad_x.data && covered < rows) {
+  if (problem.grad_x.data && !feeds_every_pixel(problem)) {
     Real zero = 0;
     pixels.write(problem.grad_x, {&zero, 0, 0}, {0, rows}, {0, problem.groups * problem.inputs});
   }
@@ -226,17 +252,17 @@ inline void wide_backward(const Problem& problem) {
   // Half of a part's rows bounds the size of its blocks from below.
   const int64_t least_block = std::min(rows / row_parts, most_block_rows(problem) / 2);
   const bool assigns = is_pointwise(problem) && !Slab::gathers(problem, least_block);
-  run_backward(problem, threads, problem.groups * feature_parts, row_parts, !assigns,
-               [&](int64_t task, int64_t part, const Table& to_weight, const Table& to_base) {
-                 const Range features =
-                     Range{0, problem.inputs}.part(task % feature_parts, feature_parts);
-                 for (const Patch& patch : patches) {
-                   const Range own = Range{0, patch.pixels().rows()}.part(part, row_parts);
-                   if (own.size() == 0) continue;
-                   backward_patch(problem, patch, own, task / feature_parts, features, to_weight,
-                                  to_base, assigns ? Write::kAssign : Write::kAdd);
-                 }
-               });
+  run_backward(
+      problem, threads, problem.groups * feature_parts, row_parts, !assigns,
+      [&](int64_t task, int64_t part, const Table& to_weight, const Table& to_base) {
+        const Range features = Range{0, problem.inputs}.part(task % feature_parts, feature_parts);
+        const int64_t group = task / feature_parts;
+        for_staged_patches(problem, group, part, row_parts,
+                           [&](const Upstream& y, const Patch& patch, Range own) {
+                             backward_patch(problem, y, patch, own, group, features, to_weight,
+                                            to_base, assigns ? Write::kAssign : Write::kAdd);
+                           });
+      });
 }
 
 }  // namespace

@@ -49,15 +49,13 @@ void forward_patch(const Problem& problem, const Patch& patch, Range all_rows, i
   for_blocks(all_rows, block.rows, [&](Range rows) {
     for_blocks(all_columns, block.columns, [&](Range columns) {
       for_blocks({0, problem.inputs}, block.loaded_features, [&](Range loaded) {
-        const Range channels{first_channel + loaded.begin, first_channel + loaded.end};
+        const Range channels = loaded + first_channel;
         x.read(problem.x, pixels, rows, channels);
         if (scaled) scale.read(problem.scale, pixels, rows, channels);
         for_blocks(loaded, block.features, [&](Range features) {
-          for (int64_t feature = features.begin; feature < features.end; ++feature) {
-            const int64_t at = feature - loaded.begin;
-            entries.locate(problem, feature - features.begin, first_channel + feature, x[at],
-                           scaled ? scale[at] : nullptr, rows.size());
-          }
+          const int64_t at = features.begin - loaded.begin;
+          entries.locate(problem, features + first_channel, x.tile(at), scale.tile(at),
+                         rows.size());
           add_features(rows, columns, features);
         });
       });
@@ -110,31 +108,23 @@ inline void pointwise_forward(const Problem& problem, int threads) {
 // Sums a box of outputs channels-last in scratch memory, then writes it to y.
 inline void convolve_box(const Problem& problem, Range samples, const Box& box, int64_t group,
                          Range outputs) {
-  const Lattice positions = lattice_of(samples, box);
   Scratch scratch;
-  const Tile sums{scratch.take<Real>(positions.rows() * outputs.size()), outputs.size(), 1};
+  const Staged staged(scratch, samples, box, outputs);
+  const Lattice& positions = staged.positions;
+  const Tile sums = staged.tile();
   if (const Table& bias = problem.bias; bias.data) {
     read(sums, {bias, outputs.begin * bias.output, 0, bias.output}, positions.rows(),
          outputs.size());
   } else {
     fill(sums.data, positions.rows() * outputs.size());
   }
-  Signal layout;
-  layout.sample = outputs.size();
-  int64_t origin = outputs.begin;
-  for (int axis = kAxes - 1; axis >= 0; --axis) {
-    layout.axis[axis] = layout.sample;
-    origin += box[axis].begin * layout.sample;
-    layout.sample *= box[axis].size();
-  }
-  origin += samples.begin * layout.sample;
 
   for_patches(problem, samples, box, [&](const Patch& patch) {
     const auto add_taps = [&](Range rows, const ColumnTile& tile, Tile values) {
       for (const auto& segment : tile) {
         patch.for_outputs(
-            segment.tap, box, layout, rows, [&](int64_t row, int64_t offset, int64_t count) {
-              const Tile to{sums.data + (offset + segment.output - origin), sums.row, 1};
+            segment.tap, box, staged.signal, rows, [&](int64_t row, int64_t offset, int64_t count) {
+              const Tile to = staged.tile(offset + segment.output);
               copy_matrix<Write::kAdd>(to, values.at(row, segment.column), count, segment.count);
             });
       }

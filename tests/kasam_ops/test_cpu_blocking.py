@@ -1,0 +1,110 @@
+"""Shapes that cross each block, tile and thread boundary of the C++ kernels."""
+
+import dataclasses
+
+import pytest
+import torch
+from conformance import Case, check, random_case, random_conv_case
+
+from kasam_ops import spline_activation, spline_linear
+from kasam_ops.backends import cpu
+
+pytestmark = pytest.mark.skipif(not cpu.instruction_sets(), reason="the C++ kernels are not built")
+
+
+def conv(size, kernel, stride=1, padding=0, dilation=1, **rest):
+    axes = len(size)
+    geometry = {"stride": stride, "padding": padding, "dilation": dilation}
+    return Case(size=size, kernel=kernel, **{k: (v,) * axes for k, v in geometry.items()}, **rest)
+
+
+CASES = {
+    "row blocks, sorted": Case(rows=1301, inputs=3, outputs=41),
+    "row blocks, crowded": Case(rows=1301, inputs=3, outputs=41, crowded=True),
+    "row blocks, scattered": Case(rows=1301, inputs=3, outputs=4),
+    "sorted levels": Case(rows=300, inputs=3, outputs=20, densities=(4, 8, 16)),
+    "sorted periodic": Case(rows=300, inputs=3, outputs=20, order=5, extrapolation="periodic"),
+    "column blocks": Case(rows=500, inputs=19, outputs=1100, densities=(5,)),
+    "feature blocks": Case(rows=33, inputs=300, outputs=70),
+    "one row": Case(rows=1, inputs=150, outputs=200),
+    "one row, own ranges": Case(rows=1, inputs=150, outputs=20, per_feature=True),
+    "three rows": Case(rows=3, inputs=90, outputs=9, densities=(6, 9)),
+    "gathered": Case(rows=21, inputs=5, outputs=70, densities=(400,)),
+    "gathered periodic": Case(rows=9, outputs=2, densities=(400,), extrapolation="periodic"),
+    "narrow row blocks": Case(rows=9001, inputs=3, outputs=1),
+    "narrow channel blocks": Case(rows=1100, inputs=37, outputs=2, order=5),
+    "narrow group blocks": Case(rows=130, inputs=3, outputs=1, groups=23),
+    "narrow one feature": Case(rows=5000, inputs=1, outputs=1, crowded=True),
+    "half row blocks": Case(rows=1301, inputs=35, outputs=41, dtype=torch.float16),
+    "half column blocks": Case(rows=500, inputs=3, outputs=1100, dtype=torch.bfloat16),
+    "half narrow": Case(rows=2500, inputs=37, outputs=1, dtype=torch.bfloat16),
+    "bands of one image": conv((45, 37), (3, 3), padding=1, rows=1, inputs=2, outputs=9),
+    "strided bands": conv((3001,), (5,), stride=3, dilation=2, rows=1, inputs=2, outputs=3),
+    "staged samples": conv((14, 14), (4, 4), stride=2, padding=1, rows=50, inputs=1, outputs=16),
+    "edge strips": conv((5, 6), (4, 3), rows=130, inputs=2, outputs=5, groups=2),
+    "dilated edge strips": conv((7, 6), (3, 2), 2, 1, 3, rows=130, inputs=2, outputs=5),
+    "skipped pixels": conv((9, 8), (2, 2), stride=3, rows=5, inputs=2, outputs=5),
+    "only padding": conv((1, 2), (1, 1), stride=3, padding=2, rows=5, inputs=2, outputs=5),
+    "depthwise": conv((9, 9), (3, 3), padding=1, rows=4, inputs=1, outputs=1, groups=5),
+    "pointwise": conv((13, 7), (1, 1), rows=20, inputs=1, outputs=1, groups=19),
+    "half convolution": conv((9, 9), (3, 3), rows=40, inputs=9, outputs=9, dtype=torch.bfloat16),
+}
+
+
+@pytest.fixture(params=cpu.instruction_sets())
+def build(request):
+    previous = cpu.instruction_set()
+    cpu.set_instruction_set(request.param)
+    yield
+    cpu.set_instruction_set(previous)
+
+
+@pytest.fixture(params=[1, 7], ids=["1 thread", "7 threads"])
+def threads(request, monkeypatch):
+    """Only the kernels get the threads: on fewer cores, torch's own operators would crawl."""
+
+    def on_threads(kernel):
+        def run(*arguments):
+            previous = torch.get_num_threads()
+            torch.set_num_threads(request.param)
+            kernel(*arguments)
+            torch.set_num_threads(previous)
+
+        return run
+
+    for name in ("forward", "backward"):
+        monkeypatch.setattr(cpu, name, on_threads(getattr(cpu, name)))
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_each_boundary_agrees_with_the_reference(name, build, threads):
+    check(CASES[name], "cpu", second_order=True)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_random_splits_agree_with_the_reference(seed, threads):
+    linear = random_case(seed, rows=(5, 131, 700), inputs=(2, 21), outputs=(1, 3, 11, 67))
+    convolution = random_conv_case(seed, rows=(2, 60), inputs=(1, 3), outputs=(1, 9))
+    for case in (linear, convolution):
+        check(dataclasses.replace(case, dtype=torch.float64), "cpu", second_order=True)
+
+
+@pytest.mark.parametrize("outputs", [1, 4, 24])
+def test_a_million_rows_in_one_cell_sum_accurately(outputs):
+    rows = 2**20
+    weight = torch.zeros(1, 8, outputs, requires_grad=True)
+    spline_linear(torch.full((rows, 1), 0.1), weight).sum().backward()
+    single = torch.zeros(1, 8, outputs, dtype=torch.float64, requires_grad=True)
+    spline_linear(torch.full((1, 1), 0.1).double(), single).sum().backward()
+    torch.testing.assert_close(weight.grad.double(), single.grad * rows, rtol=3e-5, atol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_every_16_bit_value_converts_as_in_torch(dtype, build):
+    values = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(dtype)
+    weight = torch.stack([values, values.roll(5)], dim=1)
+    x = torch.zeros(1, len(values), dtype=dtype)
+    # At the middle of its one cell a linear spline is the mean of two weights, often a tie.
+    y = spline_activation(x, weight, spline_order=1)[0]
+    expected = (weight.float() / 2).sum(1).to(dtype)
+    torch.testing.assert_close(y, expected, rtol=0, atol=0, equal_nan=True)
