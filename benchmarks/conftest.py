@@ -24,7 +24,8 @@ def pytest_generate_tests(metafunc):
     on_gpu = option("device").type == "cuda"
     suites = option("suite") or (["gpu", "gpu-conv"] if on_gpu else ["cpu", "conv"])
     cases = [case for suite in suites for case in SUITES[suite]]
-    metafunc.parametrize("case", cases, ids=lambda case: case.name)
+    ids = [case.name.replace("=", "").replace(" ", "-") for case in cases]  # as -k can spell them
+    metafunc.parametrize("case", cases, ids=ids)
     metafunc.parametrize("name", list(dict.fromkeys(["kasam", *(option("against") or DEFAULT)])))
 
 

@@ -25,7 +25,7 @@ BATCH_SIZE = 128
 def make_model() -> nn.Module:
     return nn.Sequential(
         kasam.SplineLinear(784, 64),
-        kasam.SplineLinear(64, 10, grid_range=(-4.0, 4.0)),
+        kasam.SplineLinear(64, 10, grid_range=(-8.0, 8.0)),  # sums of 784 edges spread wide
     )
 
 
@@ -36,15 +36,17 @@ class Trainer:
         self.model, self.images, self.labels = model, images, labels
         self.batch_size = min(BATCH_SIZE, len(images))
         self.steps = len(images) // self.batch_size
-        self.optimizer = torch.optim.AdamW(model.parameters(), weight_decay=0.1, fused=True)
+        self.optimizer = torch.optim.AdamW(model.parameters(), fused=True)
         self.schedule = torch.optim.lr_scheduler.OneCycleLR(
-            self.optimizer, max_lr=3e-3, total_steps=epochs * self.steps
+            self.optimizer, max_lr=6e-3, total_steps=epochs * self.steps
         )
         # The first pass is slow, all the more when it compiles, so no epoch's time includes it.
         self.loss(torch.arange(self.batch_size)).backward()
 
     def loss(self, batch: Tensor) -> Tensor:
-        return F.cross_entropy(self.model(self.images[batch]), self.labels[batch])
+        return F.cross_entropy(
+            self.model(self.images[batch]), self.labels[batch], label_smoothing=0.1
+        )
 
     def epoch(self, title: str) -> tuple[float, float]:
         """Returns the mean loss and the seconds taken."""
