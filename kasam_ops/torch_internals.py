@@ -63,3 +63,8 @@ def will_use_gradient(node: Any) -> bool:
     except RuntimeError:
         # Raised for a leaf that `autograd.grad` was asked for, and outside the engine.
         return True
+
+
+def forget_parameter_count(optimizer: torch.optim.LBFGS) -> None:
+    """Has L-BFGS count its parameters' elements again."""
+    optimizer._numel_cache = None

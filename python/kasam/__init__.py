@@ -1,6 +1,6 @@
 """Spline (KAN) layers and models for PyTorch, on fused B-spline kernels."""
 
-from kasam import optim
+from kasam import convert, optim, plot
 from kasam.layers.activation import SplineActivation
 from kasam.layers.base import SplineLayer
 from kasam.layers.conv import SplineConv1d, SplineConv2d, SplineConv3d
@@ -9,6 +9,12 @@ from kasam.layers.sam import SAM
 from kasam.models.correction import LocalCorrection
 from kasam.models.kasam import KASAM
 from kasam.rehearsal import AwayFrom, PseudoRehearsal, UniformSampler
+from kasam.tools.curves import curves, edge_strengths
+from kasam.tools.fit_range import fit_range
+from kasam.tools.out_of_range import out_of_range
+from kasam.tools.prune import prune
+from kasam.tools.refine import refine
+from kasam.tools.replace_linear import replace_linear
 
 __version__ = "0.1.0"
 
@@ -31,5 +37,14 @@ __all__ = [
     "SplineLayer",
     "SplineLinear",
     "UniformSampler",
+    "convert",
+    "curves",
+    "edge_strengths",
+    "fit_range",
     "optim",
+    "out_of_range",
+    "plot",
+    "prune",
+    "refine",
+    "replace_linear",
 ]

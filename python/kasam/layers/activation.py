@@ -52,11 +52,12 @@ class SplineActivation(SplineLayer):
             self.spline_weight.copy_((lo + hi) / 2 + (hi - lo) / 2 * ramp(self.spec).to(lo))
 
     def forward(self, x: Tensor) -> Tensor:
-        fused, activated = self._split_base(x)
-        y = contraction.activation(self.spec, self.grid, x, self.spline_weight, fused, 0, self.dim)
-        if activated is None or self.base_weight is None:
+        weight, base, activated = self._operands(x)
+        fused = base if activated is None else None
+        y = contraction.activation(self.spec, self.grid, x, weight, fused, 0, self.dim)
+        if activated is None or base is None:
             return y
-        term = activated.movedim(self.dim, -1) * self.base_weight
+        term = activated.movedim(self.dim, -1) * base
         return (y + term.movedim(-1, self.dim)).to(y.dtype)
 
     def extra_repr(self) -> str:

@@ -7,12 +7,25 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from kasam.layers import masking
 from kasam_ops.checks import DTYPES
 from kasam_ops.grid import GridRange, bounds_dtype, check_bounds, make_bounds, whole_number
 from kasam_ops.spec import EXTRAPOLATIONS, MAX_BASIS, Spec
+from kasam_ops.torch_internals import are_plain
 
 BaseActivation = type[nn.Module] | Callable[[Tensor], Tensor] | None
 Device = torch.device | str | int | None
+Shape = tuple[int, ...]
+
+_SHAPING_STATE = (
+    "grid",
+    "grid_layout",
+    "spline_weight",
+    "base_weight",
+    "bias",
+    "edge_mask",
+    "built_size",
+)
 
 
 class SplineLayer(nn.Module):
@@ -25,6 +38,10 @@ class SplineLayer(nn.Module):
         grid_layout: the order, the extrapolation's index and each density's number of bases, so
             that a checkpoint says what its coefficients mean.
         spec: the same, and any convolution geometry, in the form that the ops take.
+        edge_mask: None, or after `kasam.prune` whether each edge is kept; shaped like
+            `spline_weight` without its axis of bases.
+        built_size: None, or after `kasam.prune` has removed units, the numbers of inputs and
+            outputs that the layer was built with.
     """
 
     basis_axis = -2
@@ -33,6 +50,8 @@ class SplineLayer(nn.Module):
     base_activation: Callable[[Tensor], Tensor] | None
     grid: Tensor
     grid_layout: Tensor
+    edge_mask: Tensor | None
+    built_size: Tensor | None
 
     def __init__(
         self,
@@ -72,6 +91,8 @@ class SplineLayer(nn.Module):
         self.register_buffer("grid", grid)
         layout = torch.empty(len(self._layout()), device=device, dtype=torch.int64)
         self.register_buffer("grid_layout", layout)
+        self.register_buffer("edge_mask", None)
+        self.register_buffer("built_size", None)
 
     @property
     def spline_order(self) -> int:
@@ -100,10 +121,14 @@ class SplineLayer(nn.Module):
 
     @torch.no_grad()
     def reset_parameters(self) -> None:
-        """Restores the range that the layer was built with, and draws new weights."""
-        self.grid.copy_(torch.tensor(self._initial_bounds, dtype=self.grid.dtype, device="cpu"))
-        self.grid_layout.copy_(torch.tensor(self._layout(), device="cpu"))
+        """Restores the range that the layer was built with, and draws new, unpruned weights."""
+        self.edge_mask = None
+        self._reset_grid()
         self._reset_weights()
+
+    def _reset_grid(self) -> None:
+        self.grid.copy_(torch.tensor(self._initial_bounds, dtype=self.grid.dtype, device="cpu"))
+        self._set_densities(self.spec.densities)
 
     def _reset_weights(self) -> None:
         raise NotImplementedError
@@ -112,20 +137,58 @@ class SplineLayer(nn.Module):
         spec = self.spec
         return [spec.order, EXTRAPOLATIONS.index(spec.extrapolation), *spec.densities]
 
-    def _split_base(self, x: Tensor) -> tuple[Tensor | None, Tensor | None]:
-        """The base weight if the kernels can fuse the base term, or else the activated x."""
+    def _operands(self, x: Tensor) -> tuple[Tensor, Tensor | None, Tensor | None]:
+        """The spline weight, the base weight, and the activated x unless the kernels fuse it."""
         activation = self.base_activation
-        if activation is None:
-            return None, None
-        if type(activation) is nn.SiLU or activation is nn.functional.silu:
-            return self.base_weight, None
-        return None, activation(x.clone() if getattr(activation, "inplace", False) else x)
+        if self._buffers["edge_mask"] is None:
+            weight, base = self.spline_weight, None if activation is None else self.base_weight
+        else:
+            weight, *rest = masking.operands(self)
+            base = rest[0] if rest else None
+        if activation is None or type(activation) is nn.SiLU or activation is nn.functional.silu:
+            return weight, base, None
+        return weight, base, activation(x.clone() if getattr(activation, "inplace", False) else x)
+
+    def masked_weights(self) -> list[tuple[Tensor, Tensor]]:
+        """Each weight of a pruned layer, with `edge_mask` shaped to broadcast against it."""
+        mask, base = self.edge_mask, self.base_weight
+        if mask is None:
+            return []
+        pairs = [(self.spline_weight, mask.unsqueeze(self.basis_axis))]
+        return pairs if base is None else [*pairs, (base, mask.movedim(-1, 0))]
+
+    @torch.no_grad()
+    def set_edge_mask(self, mask: Tensor | None) -> None:
+        """Zeroes the edges where `mask` is False and keeps them at zero; None frees them all."""
+        expected = _without_bases(self.spline_weight.shape, self.basis_axis)
+        if mask is not None and (mask.dtype != torch.bool or mask.shape != expected):
+            raise ValueError(
+                f"the mask must be boolean with shape {expected}, "
+                f"got {mask.dtype} with shape {tuple(mask.shape)}"
+            )
+        self.edge_mask = None if mask is None else mask.to(self.grid.device, copy=True).contiguous()
+        for weight, kept in self.masked_weights():
+            weight.masked_fill_(~kept, 0)
+            if weight.is_leaf and weight.grad is not None:
+                weight.grad = masking.masked(weight.grad, kept)
+            masking.watch(self)
+
+    @torch.no_grad()
+    def _set_densities(self, densities: Sequence[int]) -> None:
+        """Changes what the coefficients mean. The caller resizes them."""
+        self.spec = self.spec._replace(densities=tuple(densities))
+        self.grid_layout.copy_(torch.tensor(self._layout(), device="cpu"))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if self.edge_mask is not None:
+            masking.watch(self)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        exact = {name: self._buffers[name] for name in ("grid", "grid_layout")}
+        exact = [self._buffers[name] for name in ("grid", "grid_layout", "edge_mask", "built_size")]
 
         def keeping_the_grid_exact(tensor: Tensor) -> Tensor:
-            if not any(tensor is each for each in exact.values()):
+            if not any(tensor is each for each in exact):
                 return fn(tensor)
             # An empty float32 probe shows where `fn` moves tensors: not every device has float64.
             device = fn(tensor.new_empty(0, dtype=torch.float32)).device
@@ -146,28 +209,78 @@ class SplineLayer(nn.Module):
         unexpected_keys: list[str],
         error_msgs: list[str],
     ) -> None:
+        saved = {name: state_dict.get(prefix + name) for name in _SHAPING_STATE}
         try:
-            self._check_saved_grid(
-                state_dict.get(f"{prefix}grid"), state_dict.get(f"{prefix}grid_layout")
-            )
+            self._make_room({name: each for name, each in saved.items() if each is not None})
         except ValueError as error:
             error_msgs.append(f"{prefix}grid: {error}")
             return
         super()._load_from_state_dict(
             state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
         )
+        if self.edge_mask is not None:
+            masking.watch(self)
 
-    def _check_saved_grid(self, grid: Tensor | None, layout: Tensor | None) -> None:
-        if grid is not None and grid.shape == self.grid.shape and not grid.is_meta:
+    def _make_room(self, saved: dict[str, Tensor]) -> None:
+        """Checks a checkpoint, and takes on the sizes that refining or pruning gave it."""
+        grid, layout, weight = (saved.get(name) for name in _SHAPING_STATE[:3])
+        if grid is not None and grid.dim() == 2 and len(grid) == 2 and not grid.is_meta:
             check_bounds(grid.cpu())
-        if layout is not None and not layout.is_meta and layout.tolist() != self._layout():
-            saved, own = _describe([int(each) for each in layout]), _describe(self._layout())
-            raise ValueError(f"the checkpoint has {saved}, but this layer has {own}")
+        own = self._layout()
+        theirs = own if layout is None or layout.is_meta else [int(each) for each in layout]
+        mismatch = f"the checkpoint has {_describe(theirs)}, but this layer has {_describe(own)}"
+        whole = grid is not None and weight is not None and "spline_weight" in self._parameters
+        if theirs != own and not (whole and theirs[:2] == own[:2] and len(theirs) == len(own)):
+            raise ValueError(mismatch)
+        shapes = self._shapes_to_load(saved, sum(theirs[2:]))
+        if any(name in saved and saved[name].shape != shape for name, shape in shapes.items()):
+            if theirs != own:
+                raise ValueError(f"{mismatch}, and their other sizes differ too")
+            return  # torch reports the sizes
+        if whole and grid is not None:
+            stale = [name for name, shape in shapes.items() if getattr(self, name).shape != shape]
+            if stale and (set(stale) - set(saved) or not are_plain((self.spline_weight,))):
+                raise ValueError(f"resizing {stale} takes all of them, and a layer not yet sharded")
+            for name in stale:
+                resize(getattr(self, name), getattr(self, name).new_zeros(shapes[name]))
+            self._set_densities(theirs[2:])
+            if stale:
+                self._note_size(grid)
+        # A checkpoint with weights and no mask is of an unpruned layer.
+        if weight is not None or "edge_mask" in saved:
+            self.built_size = self.grid_layout.new_zeros(2) if "built_size" in saved else None
+            self.edge_mask = None
+            if "edge_mask" in saved:
+                edges = _without_bases(shapes["spline_weight"], self.basis_axis)
+                self.edge_mask = self.grid.new_ones(edges, dtype=torch.bool)
+
+    def _shapes_to_load(self, saved: dict[str, Tensor], num_basis: int) -> dict[str, Shape]:
+        """The shapes that this layer's tensors must have in a checkpoint with `num_basis`."""
+        shape = list(self.spline_weight.shape)
+        shape[self.basis_axis] = num_basis
+        others = {name: getattr(self, name, None) for name in ("grid", "base_weight", "bias")}
+        shapes = {name: tuple(each.shape) for name, each in others.items() if each is not None}
+        return {**shapes, "spline_weight": tuple(shape)}
+
+    def _note_size(self, grid: Tensor) -> None:
+        """Updates whatever follows from the tensors' shapes, after they were resized."""
 
     def _grid_repr(self, size: str = "grid_size") -> str:
         text = f"{size}={getattr(self, size)}, spline_order={self.spline_order}"
         text += f", extrapolation={self.extrapolation!r}"
         return text + (", sparse=True" if self.spec.sparse else "")
+
+
+@torch.no_grad()
+def resize(tensor: Tensor, values: Tensor) -> None:
+    """Gives a parameter or buffer values of another shape. Optimisers still hold it afterwards."""
+    # Unlike assigning to `.data`, `set_` makes autograd forget the old shape.
+    tensor.grad = None
+    tensor.set_(values.contiguous())  # type: ignore[call-overload]
+
+
+def _without_bases(shape: Sequence[int], basis_axis: int) -> Shape:
+    return tuple(size for axis, size in enumerate(shape) if axis != basis_axis % len(shape))
 
 
 def _describe(layout: list[int]) -> str:

@@ -99,12 +99,13 @@ class SplineConv(SplineLayer):
         if self.padding_mode != "zeros":
             check_convolution_input(x, self.axes)
             x, padding = F.pad(x, self._pads, self.padding_mode), (0,) * self.axes
-        fused, activated = self._split_base(x)
-        y = contraction.convolution(self.spec, self.grid, x, self.spline_weight, fused, self.bias)
-        if activated is None or self.base_weight is None:
+        weight, base, activated = self._operands(x)
+        fused = base if activated is None else None
+        y = contraction.convolution(self.spec, self.grid, x, weight, fused, self.bias)
+        if activated is None or base is None:
             return y
         geometry = (self.stride, padding, self.dilation, self.groups)
-        return y + _CONVOLUTIONS[self.axes](activated, self.base_weight, None, *geometry)
+        return y + _CONVOLUTIONS[self.axes](activated, base, None, *geometry)
 
     def extra_repr(self) -> str:
         names = ("kernel_size", "stride", "padding", "dilation", "groups", "padding_mode")

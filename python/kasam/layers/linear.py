@@ -4,7 +4,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from kasam.layers.base import BaseActivation, Device, SplineLayer, initialize_edges, with_grid_size
+from kasam.layers.base import (
+    BaseActivation,
+    Device,
+    Shape,
+    SplineLayer,
+    initialize_edges,
+    with_grid_size,
+)
 from kasam_ops import contraction
 from kasam_ops.grid import GridRange, make_spec, whole_number
 
@@ -50,7 +57,7 @@ class SplineLinear(SplineLayer):
         spec = with_grid_size(make_spec(spline_order, extrapolation, sparse=sparse), grid_size)
         shapes = (inputs, spec.densities[0], outputs), (outputs, inputs)
         super().__init__(spec, inputs, grid_range, *shapes, base_activation, device, dtype)
-        self.in_features, self.out_features = inputs, outputs
+        self.in_features, self.out_features = self._built_size = inputs, outputs
         self.register_parameter(
             "bias", nn.Parameter(self.spline_weight.new_empty(outputs)) if bias else None
         )
@@ -58,13 +65,37 @@ class SplineLinear(SplineLayer):
 
     def _reset_weights(self) -> None:
         initialize_edges(self, self.bias)
+        if self.built_size is not None:
+            self.built_size = self.grid_layout.new_tensor(self._built_size)
 
     def forward(self, x: Tensor) -> Tensor:
-        fused, activated = self._split_base(x)
-        y = contraction.linear(self.spec, self.grid, x, self.spline_weight, fused, self.bias)
-        if activated is None or self.base_weight is None:
-            return y
-        return y + F.linear(activated, self.base_weight)
+        weight, base, activated = self._operands(x)
+        if activated is None or base is None:
+            return contraction.linear(self.spec, self.grid, x, weight, base, self.bias)
+        y = contraction.linear(self.spec, self.grid, x, weight, None, self.bias)
+        return y + F.linear(activated, base)
+
+    def _shapes_to_load(self, saved: dict[str, Tensor], num_basis: int) -> dict[str, Shape]:
+        shapes = super()._shapes_to_load(saved, num_basis)
+        weight, built = saved.get("spline_weight"), saved.get("built_size")
+        if weight is None or weight.dim() != 3:
+            return shapes
+        # Pruning removes units, so any checkpoint of a layer that was built at this size fits.
+        inputs, _, outputs = weight.shape
+        if ((inputs, outputs) if built is None else tuple(built.tolist())) != self._built_size:
+            return shapes
+        pruned = {
+            "grid": (2, inputs),
+            "spline_weight": (inputs, num_basis, outputs),
+            "base_weight": (outputs, inputs),
+            "bias": (outputs,),
+        }
+        return {name: pruned[name] for name in shapes}
+
+    def _note_size(self, grid: Tensor) -> None:
+        inputs, _, self.out_features = self.spline_weight.shape
+        if inputs != self.in_features:
+            self.in_features, self._initial_bounds = inputs, grid.tolist()
 
     def extra_repr(self) -> str:
         sizes = f"in_features={self.in_features}, out_features={self.out_features}"

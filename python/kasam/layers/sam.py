@@ -49,7 +49,7 @@ class SAM(SplineLayer):
         self.spline_weight.zero_()
 
     def forward(self, x: Tensor) -> Tensor:
-        return contraction.linear(self.spec, self.grid, x, self.spline_weight)
+        return contraction.linear(self.spec, self.grid, x, self._operands(x)[0])
 
     def extra_repr(self) -> str:
         sizes = f"in_features={self.in_features}, out_features={self.out_features}"

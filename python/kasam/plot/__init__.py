@@ -1,0 +1,6 @@
+"""Pictures of learned splines. Drawing needs matplotlib: `pip install kasam[plot]`."""
+
+from kasam.plot.diagram import network
+from kasam.plot.functions import bases, edges, shape_functions
+
+__all__ = ["bases", "edges", "network", "shape_functions"]

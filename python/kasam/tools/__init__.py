@@ -1,0 +1,1 @@
+"""Tools that inspect or change every spline layer in a module."""
