@@ -4,7 +4,7 @@ import math
 
 from torch import Tensor
 
-from kasam_ops import routing, sparse
+from kasam_ops import repeats, routing, sparse
 from kasam_ops.backends import choice
 from kasam_ops.checks import check_convolution_input, check_shapes, check_tensor, output_dtype
 from kasam_ops.spec import Call, Spec
@@ -20,10 +20,13 @@ def linear(
     derivative: int = 0,
 ) -> Tensor:
     """x [..., C] -> [..., O]."""
-    check_tensor("x", x)
-    if x.dim() == 2:
+    axes = x.dim() if isinstance(x, Tensor) else None
+    if axes == 2:
         return _contract(spec, bounds, x, weight, base, bias, derivative)
-    if x.dim() == 0:
+    check_tensor("x", x)
+    if axes == 1:
+        return _contract(spec, bounds, x.unsqueeze(0), weight, base, bias, derivative).squeeze(0)
+    if axes == 0:
         raise ValueError("x must have a last axis of features, got a scalar")
     *leading, features = x.shape
     rows = x.reshape(math.prod(leading), features)
@@ -88,9 +91,15 @@ def _contract(
     bias: Tensor | None,
     derivative: int,
 ) -> Tensor:
+    y = repeats.run(spec, bounds, x, weight, base, bias, derivative)
+    if y is not None:
+        return y
+    check_tensor("x", x)
     dtype = output_dtype(x, {"weight": weight, "base_weight": base, "bias": bias})
     check_shapes(spec, bounds, x, weight, base, bias)
     if spec.sparse:
         sparse.refuse_under_ddp(weight)
     call = Call(spec, derivative, choice.name, dtype)
-    return routing.forward(call, bounds, x, None, weight, base, bias)
+    y = routing.forward(call, bounds, x, None, weight, base, bias)
+    repeats.remember(call, bounds, x, weight, base, bias)
+    return y

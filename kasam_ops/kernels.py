@@ -22,6 +22,8 @@ def memory_format(x: Tensor) -> torch.memory_format:
 
 def empty_output(call: Call, x: Tensor, weight: Tensor) -> Tensor:
     if not call.spec.stride:
+        if call.dtype is x.dtype:  # twice as quick without the keyword
+            return x.new_empty(x.shape[0], weight.shape[-1])
         return x.new_empty((x.shape[0], weight.shape[-1]), dtype=call.dtype)
     size = call.spec.output_size(x.shape[2:], weight.shape[1:-2])
     shape = (x.shape[0], weight.shape[-1], *size)

@@ -23,7 +23,7 @@ class Route(NamedTuple):
 
 
 KERNEL = Route(kernels.forward, kernels.backward)
-AUTOGRAD = Route(autograd.Forward.apply, autograd.Backward.apply)
+AUTOGRAD = Route(internals.eager_apply(autograd.Forward), internals.eager_apply(autograd.Backward))
 TRANSFORM = Route(transforms.Forward.apply, transforms.Backward.apply)
 REGISTERED_OP = Route(library.forward, library.backward)
 STOCK_OPS = Route(portable.evaluate, portable.gradients)

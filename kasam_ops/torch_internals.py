@@ -1,5 +1,6 @@
 """Every private torch name that the packages use. Each has a test."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -7,7 +8,8 @@ from torch import Tensor
 from torch._C import _functorch
 from torch.autograd import forward_ad
 
-_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+_PRE_DISPATCH = torch._C.DispatchKey.PreDispatch
 _FUSED_TRANSFORMS = (_functorch.TransformType.Grad, _functorch.TransformType.Vmap)
 
 assert_async = torch._assert_async
@@ -16,6 +18,7 @@ is_transforming = torch._C._are_functorch_transforms_active
 is_batched = _functorch.is_legacy_batchedtensor  # by `is_grads_batched`
 is_jit_tracing = torch._C._is_tracing
 _has_storage = torch._C._has_storage
+_is_key_included = torch._C._dispatch_tls_is_dispatch_key_included
 _dispatch_mode_count = torch._C._len_torch_dispatch_stack
 
 
@@ -33,10 +36,59 @@ def are_plain(tensors: tuple[Tensor | None, ...]) -> bool:
     """Whether a kernel may use these tensors' memory without PyTorch's dispatcher."""
     for tensor in tensors:
         if tensor is not None and not (
-            type(tensor) in _PLAIN_TYPES and _has_storage(tensor) and not tensor.is_neg()
+            type(tensor) in PLAIN_TYPES
+            and _has_storage(tensor)
+            and not tensor.is_neg()
+            and not tensor._is_zerotensor()
         ):
             return False
-    return not _dispatch_mode_count()
+    return not (_dispatch_mode_count() or _is_key_included(_PRE_DISPATCH))
+
+
+def guard(batch: Tensor, *others: Tensor) -> Callable[..., bool]:
+    """A quick test that tensors are like these, in all but their strides and `batch`'s length.
+
+    It compares type, dtype, device, shape, `requires_grad` and the dispatch keys, which take in
+    the thread's autocast, `torch.func` and tracing. `is_watched` covers the rest of its state.
+    """
+    sizes = [[None, *batch.shape[1:]], *(list(each.shape) for each in others)]
+    strides = [[None] * len(each) for each in sizes]
+    guards = torch._C._dynamo.guards.TensorGuards(
+        batch, *others, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides
+    )
+    return guards.check
+
+
+def is_watched() -> bool:
+    """Whether forward-mode AD or a dispatch mode is on."""
+    return forward_ad._current_level >= 0 or _dispatch_mode_count() > 0
+
+
+def eager_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`function.apply` for plain tensors, without its Python preamble for `torch.func`."""
+    return super(torch.autograd.Function, function).apply
+
+
+def quick_attribute(kind: str, name: str) -> Any:
+    """A class attribute that reads one of a module's "parameters", "buffers" or "modules".
+
+    It takes a fraction of `Module.__getattr__`'s time. Plain attributes and parametrizations of
+    the same name still come first.
+    """
+    return _QuickAttribute(f"_{kind}", name)
+
+
+class _QuickAttribute:
+    def __init__(self, store: str, name: str) -> None:
+        self.store, self.name = store, name
+
+    def __get__(self, module: torch.nn.Module | None, owner: type | None = None) -> Any:
+        if module is None:
+            return self
+        try:
+            return module.__dict__[self.store][self.name]
+        except KeyError:
+            return module.__getattr__(self.name)
 
 
 def is_readable(tensor: Tensor) -> bool:

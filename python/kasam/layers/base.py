@@ -1,5 +1,6 @@
 """What every spline layer shares: its grid, its spec and its optional base term."""
 
+import contextlib
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, Self
@@ -11,7 +12,7 @@ from kasam.layers import masking
 from kasam_ops.checks import DTYPES
 from kasam_ops.grid import GridRange, bounds_dtype, check_bounds, make_bounds, whole_number
 from kasam_ops.spec import EXTRAPOLATIONS, MAX_BASIS, Spec
-from kasam_ops.torch_internals import are_plain
+from kasam_ops.torch_internals import are_plain, quick_attribute
 
 BaseActivation = type[nn.Module] | Callable[[Tensor], Tensor] | None
 Device = torch.device | str | int | None
@@ -45,10 +46,12 @@ class SplineLayer(nn.Module):
     """
 
     basis_axis = -2
-    spline_weight: Tensor
-    base_weight: Tensor | None
-    base_activation: Callable[[Tensor], Tensor] | None
-    grid: Tensor
+    spline_weight: Tensor = quick_attribute("parameters", "spline_weight")
+    base_weight: Tensor | None = quick_attribute("parameters", "base_weight")
+    base_activation: Callable[[Tensor], Tensor] | None = quick_attribute(
+        "modules", "base_activation"
+    )
+    grid: Tensor = quick_attribute("buffers", "grid")
     grid_layout: Tensor
     edge_mask: Tensor | None
     built_size: Tensor | None
@@ -124,7 +127,8 @@ class SplineLayer(nn.Module):
         """Restores the range that the layer was built with, and draws new, unpruned weights."""
         self.edge_mask = None
         self._reset_grid()
-        self._reset_weights()
+        with _mixing_with_shards(self.spline_weight):
+            self._reset_weights()
 
     def _reset_grid(self) -> None:
         self.grid.copy_(torch.tensor(self._initial_bounds, dtype=self.grid.dtype, device="cpu"))
@@ -289,6 +293,15 @@ def _describe(layout: list[int]) -> str:
         f"spline_order={order}, extrapolation={EXTRAPOLATIONS[extrapolation]!r} "
         f"and num_basis={tuple(densities)}"
     )
+
+
+def _mixing_with_shards(weight: Tensor) -> contextlib.AbstractContextManager[None]:
+    """Lets plain tensors meet a weight that FSDP has sharded."""
+    if not hasattr(weight, "device_mesh"):
+        return contextlib.nullcontext()
+    from torch.distributed.tensor.experimental import implicit_replication  # slow to import
+
+    return implicit_replication()
 
 
 def with_grid_size(spec: Spec, grid_size: int) -> Spec:

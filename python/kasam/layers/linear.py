@@ -14,6 +14,7 @@ from kasam.layers.base import (
 )
 from kasam_ops import contraction
 from kasam_ops.grid import GridRange, make_spec, whole_number
+from kasam_ops.torch_internals import quick_attribute
 
 
 class SplineLinear(SplineLayer):
@@ -35,7 +36,7 @@ class SplineLinear(SplineLayer):
         bias: [out_features].
     """
 
-    bias: Tensor | None
+    bias: Tensor | None = quick_attribute("parameters", "bias")
 
     def __init__(
         self,

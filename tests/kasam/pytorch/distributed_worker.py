@@ -10,6 +10,12 @@ from torch.nn.parallel import DistributedDataParallel
 import kasam
 from public_layers import LAYERS
 
+# These start from a ramp, which is not sharded.
+WITHOUT_BASE = {
+    "ramp": lambda: kasam.SplineActivation(3, base_activation=None),
+    "random slopes": lambda: kasam.SplineLinear(3, 2, grid_size=50, base_activation=None),
+}
+
 
 def train(module, x):
     """Two steps, each with two forward passes before the backward one."""
@@ -25,20 +31,24 @@ def gathered(shards):
     return [each.full_tensor() for each in shards]
 
 
+def sharded_from_meta(construct, mesh):
+    with torch.device("meta"):
+        module = construct()
+    fully_shard(module, mesh=mesh).to_empty(device="cpu")
+    module.reset_parameters()
+    return module
+
+
 def run_layer(layer, mesh):
     x = layer.batch(8).chunk(2)[dist.get_rank()]
     mixed = MixedPrecisionPolicy(param_dtype=torch.bfloat16, reduce_dtype=torch.float32)
     in_bfloat16 = fully_shard(layer.build(torch.float32), mesh=mesh, mp_policy=mixed)
-    with torch.device("meta"):
-        deferred = layer.construct()
-    fully_shard(deferred, mesh=mesh).to_empty(device="cpu")
-    deferred.reset_parameters()
     return {
         # Ranks that start apart must take the first one's weights.
         "ddp": train(DistributedDataParallel(layer.build(seed=dist.get_rank())), x),
         "fsdp": gathered(train(fully_shard(layer.build(), mesh=mesh), x)),
         "fsdp in bfloat16": gathered(train(in_bfloat16, x.float())),
-        "fsdp from meta": deferred(x.float()).detach(),
+        "fsdp from meta": sharded_from_meta(layer.construct, mesh)(x.float()).detach(),
     }
 
 
@@ -55,6 +65,8 @@ def main(path):
     mesh = dist.init_device_mesh("cpu", (2,))
     results = {name: run_layer(layer, mesh) for name, layer in LAYERS.items()}
     results["sparse ddp"] = sparse_refusal()
+    for name, construct in WITHOUT_BASE.items():
+        results[name] = gathered(sharded_from_meta(construct, mesh).parameters())[0].detach()
     torch.save(results, f"{path}/{dist.get_rank()}.pt")
     dist.destroy_process_group()
 

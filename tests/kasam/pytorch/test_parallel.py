@@ -5,11 +5,14 @@ import pathlib
 import runpy
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
+from kasam_ops.backends import cpu
+from kasam_ops.spec import Call, Spec
 from public_layers import LAYERS, assert_close, for_every_layer, training_results
 
 WORKER = pathlib.Path(__file__).with_name("distributed_worker.py")
@@ -31,9 +34,9 @@ def ranks(tmp_path_factory):
 
 # One test, so that parallel test runners launch torchrun once.
 def test_two_processes_train_as_one_does(ranks):
-    train = runpy.run_path(str(WORKER))["train"]
+    worker = runpy.run_path(str(WORKER))
     for name, layer in LAYERS.items():
-        expected = train(layer.build(), layer.batch(8))
+        expected = worker["train"](layer.build(), layer.batch(8))
         for found in ranks:
             assert_close(found[name]["ddp"], expected)
             assert_close(found[name]["fsdp"], expected)
@@ -41,6 +44,8 @@ def test_two_processes_train_as_one_does(ranks):
             assert found[name]["fsdp from meta"].isfinite().all()
     for found in ranks:
         assert "sparse=True does not work under DistributedDataParallel" in found["sparse ddp"]
+        assert torch.equal(found["ramp"], worker["WITHOUT_BASE"]["ramp"]().spline_weight)
+        assert 0.1 < found["random slopes"].abs().max() < 1
 
 
 def all_equal(first, second):
@@ -55,6 +60,27 @@ def test_python_threads_share_a_layer(layer):
         found = list(pool.map(lambda x: training_results(module, x), batches))
     for actual, x in zip(found, batches, strict=True):
         assert_close(actual, training_results(module, x))
+
+
+def test_native_calls_release_the_gil():
+    x, weight, y = torch.rand(2000, 64), torch.rand(64, 8, 64), torch.ones(2000, 64)
+    operands = (Call(Spec(), 0, "cpu", x.dtype), None, x, None, weight, None)
+    gradients = (torch.empty_like(x), torch.empty_like(weight), None, None)
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1000)  # so that a thread runs only when another lets go
+    try:
+        for kernel, rest in ((cpu.forward, (None, y)), (cpu.backward, (y, *gradients))):
+            go, ran = threading.Event(), []
+            other = threading.Thread(target=lambda go=go, ran=ran: ran.append(go.wait()))
+            other.start()
+            go.set()
+            for _ in range(1000):
+                if not ran:
+                    kernel(*operands, *rest)
+            assert ran
+            other.join()
+    finally:
+        sys.setswitchinterval(interval)
 
 
 @pytest.fixture

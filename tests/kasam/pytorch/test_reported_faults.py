@@ -101,14 +101,15 @@ def test_transposed_expanded_and_negated_views(layer):
         lambda y: loss_of(y.sum(0)),
         lambda y: loss_of(torch.cat([y.detach(), y], dim=-1)),
         lambda y: loss_of(y.transpose(0, -1).contiguous()),
+        lambda y: y.sgn().sum(),
     ],
-    ids=["sum", "sum over rows", "cat", "transpose"],
+    ids=["sum", "sum over rows", "cat", "transpose", "zeros with no memory"],
 )
 def test_strided_upstream_gradients(layer, reduce):
     module, x = layer.build(), layer.batch().requires_grad_()
     y, leaves = module(x), [x, *module.parameters()]
     upstream, *actual = torch.autograd.grad(reduce(y), [y, *leaves], retain_graph=True)
-    assert_close(actual, torch.autograd.grad(y, leaves, upstream.contiguous()))
+    assert_close(actual, torch.autograd.grad(y, leaves, torch.empty_like(y).copy_(upstream)))
 
 
 @pytest.mark.parametrize("sparse", [False, True])
