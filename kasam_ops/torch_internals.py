@@ -120,3 +120,8 @@ def will_use_gradient(node: Any) -> bool:
 def forget_parameter_count(optimizer: torch.optim.LBFGS) -> None:
     """Has L-BFGS count its parameters' elements again."""
     optimizer._numel_cache = None
+
+
+def current_stream_handle(device: int) -> int:
+    """`torch.cuda.current_stream(device).cuda_stream`, without building a Stream object."""
+    return torch._C._cuda_getCurrentRawStream(device)
