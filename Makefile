@@ -11,7 +11,7 @@ INSTALL := $(BIN)/python -m pip install
 SOURCES := pyproject.toml setup.py $(shell find csrc -type f)
 SANITIZERS := -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all
 
-.PHONY: demo build dev test lint sanitize clean
+.PHONY: demo build dev test lint sanitize gpu-check clean
 
 demo: build
 	$(BIN)/python examples/demo.py
@@ -39,6 +39,10 @@ sanitize: dev
 	LD_PRELOAD="$$(g++ -print-file-name=libasan.so) $$(g++ -print-file-name=libstdc++.so)" \
 		ASAN_OPTIONS=detect_leaks=0 UBSAN_OPTIONS=print_stacktrace=1 \
 		$(BIN)/pytest -o pythonpath="build/sanitize tests" --capture=sys -k cpu tests/kasam_ops
+
+# Needs no network, so it uses the torch, Triton and pytest that PYTHON already has.
+gpu-check:
+	$(PYTHON) scripts/gpu_check.py $(GPU_CHECK_ARGS)
 
 clean:
 	rm -rf build dist kasam_ops/*.so $(VENV)/.kasam-built $(VENV)/.kasam-dev

@@ -108,7 +108,7 @@ def select(name: str, device: torch.device) -> Backend:
     for candidate in _PREFERRED.get(device.type, ()):
         reason = why_unavailable(candidate, device)
         if reason is None:
-            return _load(candidate)
+            return _with_measured_cuda(device) if candidate == "triton" else _load(candidate)
         reasons.append(reason)
     if reasons:
         warnings.warn(
@@ -117,6 +117,16 @@ def select(name: str, device: torch.device) -> Backend:
             stacklevel=2,
         )
     return _load("torch")
+
+
+def _with_measured_cuda(device: torch.device) -> Backend:
+    """Triton, except on the shapes for which CUDA was measured to be faster on this card."""
+    from kasam_ops.backends import measured
+
+    wins = measured.read_table().get(torch.cuda.get_device_name(device))
+    if not wins or why_unavailable("cuda", device):
+        return _load("triton")
+    return cast(Backend, measured.ByShape(wins, _load("cuda"), _load("triton")))
 
 
 def _load(name: str) -> Backend:
