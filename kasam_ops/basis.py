@@ -1,32 +1,68 @@
 """Each value's window of order + 1 bases, as `spline_basis` returns it."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
-from kasam_ops import local_basis
-from kasam_ops.backends import choice, dense
-from kasam_ops.spec import Spec, compute_dtype
+from kasam_ops import local_basis, routing
+from kasam_ops.backends import choice, cpu, dense, select
+from kasam_ops.spec import Call, Spec, compute_dtype
+
+Window = tuple[Tensor, Tensor]
 
 
-def window(
-    spec: Spec, bounds: Tensor | None, x: Tensor, num_basis: int, derivative: int
-) -> tuple[Tensor, Tensor]:
+def window(spec: Spec, bounds: Tensor | None, x: Tensor, num_basis: int, derivative: int) -> Window:
     """The first index and the values, for x [..., C]."""
     if x.dim() == 0:
         first, values = window(spec, bounds, x.unsqueeze(0), num_basis, derivative)
         return first[0], values[0]
+    return _route(Call(spec, derivative, choice.name, x.dtype), bounds, x, num_basis)
+
+
+def _route(call: Call, bounds: Tensor | None, x: Tensor, num_basis: int) -> Window:
+    eager = routing.choose_route((bounds, x)) in (routing.KERNEL, routing.AUTOGRAD)
+    if eager and call.backend != "reference" and not x.is_meta and x.numel():
+        kernels: object = select(call.backend, x.device)
+        if kernels is cpu:
+            found: Window = _NativeWindow.apply(call, bounds, x, num_basis)
+            return found
+    return _in_stock_operators(call, bounds, x, num_basis)
+
+
+class _NativeWindow(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, call: Call, bounds: Tensor | None, x: Tensor, num_basis: int) -> Window:
+        ctx.arguments = call, bounds, num_basis
+        ctx.save_for_backward(x)
+        first = x.new_empty(x.shape, dtype=torch.int64)
+        values = x.new_empty((*x.shape, call.spec.order + 1))
+        features = 1 if bounds is None else x.shape[-1]
+        cpu.basis(call, bounds, x.reshape(-1, features), num_basis, first, values)
+        return first, values
+
+    @staticmethod
+    def backward(ctx: Any, _: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        call, bounds, num_basis = ctx.arguments
+        (x,) = ctx.saved_tensors
+        slopes = _route(call.differentiated(), bounds, x.to(compute_dtype(x.dtype)), num_basis)[1]
+        return None, None, (grad * slopes).sum(-1).to(x.dtype), None
+
+
+def _in_stock_operators(call: Call, bounds: Tensor | None, x: Tensor, num_basis: int) -> Window:
+    spec = call.spec
     cells, taps = num_basis - spec.overhang, spec.order + 1
     precise = x.to(compute_dtype(x.dtype))
     position = local_basis.locate(spec, cells, precise, *local_basis.range_ends(spec, bounds, x))
     cell = position.cell.long()
     first = cell.clamp(0, cells - 1)
     steps = torch.arange(taps, device=x.device)
-    if choice.name == "reference":
+    if call.backend == "reference":
         # A periodic basis that wraps onto itself appears once, with its whole value.
-        bases = dense.dense_basis(spec, bounds, x, num_basis, derivative)
+        bases = dense.dense_basis(spec, bounds, x, num_basis, call.derivative)
         values = bases.gather(-1, (first.unsqueeze(-1) + steps) % num_basis) * (steps < num_basis)
         return first, values.to(x.dtype)
-    values = local_basis.local_values(spec, position, derivative)
+    values = local_basis.local_values(spec, position, call.derivative)
     if spec.extrapolation == "fade":
         # Beyond the range the window stays at the end of the grid while the bases slide out.
         source = (first - cell).unsqueeze(-1) + steps

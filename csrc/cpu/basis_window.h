@@ -8,19 +8,21 @@ namespace {
 
 // `first` and `values` are dense, in the order of x [samples, inputs].
 inline void basis_window(const Problem& problem, int64_t* first, View values) {
-  constexpr int64_t kRows = 256, kFeatures = 16;
+  const int64_t block_features = std::min<int64_t>(16, problem.inputs),
+                block_rows = 2048 / block_features / kLanes * kLanes;
   const Lattice pixels = all_inputs(problem);
   const Level& level = problem.levels[0];
   const int64_t taps = problem.order + 1, reach = reach_of(problem, level).first;
-  const int64_t tasks = ceil_div(problem.samples, kRows);
+  const int64_t tasks = ceil_div(problem.samples, block_rows);
   const int threads = threads_for(12.0 * double(problem.samples * problem.inputs));
   parallel_tasks(tasks, threads, [&](int64_t task) {
     const Range rows = Range{0, problem.samples}.part(task, tasks, kLanes);
     Scratch scratch;
-    const Columns x(scratch, kFeatures, kRows);
-    const Entries entries(scratch, problem, kFeatures, kRows, problem.derivative, false, false);
-    Real* block = scratch.take<Real>(kRows * kFeatures * taps);
-    for_blocks({0, problem.inputs}, kFeatures, [&](Range features) {
+    const Columns x(scratch, block_features, block_rows);
+    const Entries entries(scratch, problem, block_features, block_rows, problem.derivative, false,
+                          false);
+    Real* block = scratch.take<Real>(block_rows * block_features * taps);
+    for_blocks({0, problem.inputs}, block_features, [&](Range features) {
       x.read(problem.x, pixels, rows, features);
       entries.locate(problem, features, x.tile(), {}, rows.size());
       Real* out = block;

@@ -1,19 +1,16 @@
 // How the wide path cuts its work to fit the caches.
 #pragma once
 
-#include <cstdlib>
-
 #include "microkernels.h"
 
 namespace kasam::cpu {
 namespace {
 
-#define TUNE(name, value) (getenv(name) ? atoll(getenv(name)) : value)
+constexpr int64_t kRowsInL1 = 64;  // of a tile
 
 // Packing a slab costs K rows, so a larger K takes more rows to pay for it.
 inline int64_t most_block_rows(const Problem& problem) {
-  return std::clamp<int64_t>(TUNE("RPK", 32) * problem.num_basis, TUNE("RMIN", 512),
-                             TUNE("RMAX", 2048));
+  return std::clamp<int64_t>(32 * problem.num_basis, 512, 2048);
 }
 
 struct Blocking {
@@ -25,17 +22,17 @@ struct Blocking {
     };
     rows = even(all_rows, most_block_rows(problem), kLanes);
     // The block of y or of its gradient.
-    const int64_t kBlockBytes = TUNE("BLOCK", 1024) << 10;
+    constexpr int64_t kBlockBytes = 1 << 20;
     columns =
         even(all_columns, kBlockBytes / sizeof(Real) / rows / kTileWidth * kTileWidth, kTileWidth);
     width = std::min<int64_t>(kTileWidth, round_up(columns, kLanes));
     // The slab stays in L1 if a few features can, and the entries in L2.
     const int64_t feature_bytes = Slab::rows_in_use(problem, rows) * width * sizeof(Real);
     const int64_t entry_bytes = rows * problem.num_levels * (problem.order + 3) * sizeof(Real);
-    features = TUNE("SLAB", 16) * 1024 / feature_bytes;
-    if (features < TUNE("FMIN", 4))
-      features = std::clamp<int64_t>(TUNE("SLAB2", 256) * 1024 / feature_bytes, 1, 8);
-    features = std::min(features, std::max<int64_t>(2, TUNE("ENT", 128) * 1024 / entry_bytes));
+    constexpr int64_t kSlabInL1 = 16 << 10, kSlabInL2 = 256 << 10, kEntryBytes = 128 << 10;
+    features = kSlabInL1 / feature_bytes;
+    if (features < 4) features = std::clamp<int64_t>(kSlabInL2 / feature_bytes, 1, 8);
+    features = std::min(features, std::max<int64_t>(2, kEntryBytes / entry_bytes));
     features = even(all_features, std::min<int64_t>(features, kMostBlockFeatures), 1);
     // x is read a cache line of features at a time.
     loaded_features = std::min(all_features, round_up(16, features));

@@ -5,17 +5,25 @@
 #include "wide_backward.h"
 #include "wide_forward.h"
 
-namespace kasam::cpu::KASAM_ISA {
+namespace kasam::cpu {
+namespace {
 
-template <>
-Kernels kernels<Real>() {
-  return {
-      [](const Problem& problem) { (is_narrow(problem) ? narrow_forward : wide_forward)(problem); },
-      [](const Problem& problem) {
-        (is_narrow(problem) ? narrow_backward : wide_backward)(problem);
-      },
-      basis_window,
-  };
+void forward(const Problem& problem) {
+  prefer_huge_pages(problem.y, all_outputs(problem).rows() * problem.groups * problem.outputs);
+  is_narrow(problem) ? narrow_forward(problem) : wide_forward(problem);
 }
 
-}  // namespace kasam::cpu::KASAM_ISA
+void backward(const Problem& problem) {
+  prefer_huge_pages(problem.grad_x, all_inputs(problem).rows() * problem.groups * problem.inputs);
+  prefer_huge_pages(problem.grad_weight, base_size(problem) * problem.num_basis);
+  is_narrow(problem) ? narrow_backward(problem) : wide_backward(problem);
+}
+
+}  // namespace
+
+template <>
+Kernels KASAM_ISA::kernels<Real>() {
+  return {forward, backward, basis_window};
+}
+
+}  // namespace kasam::cpu

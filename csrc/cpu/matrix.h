@@ -97,6 +97,19 @@ KASAM_INLINE void copy_rows(Strided<To> to, Strided<From> from, int64_t count) {
   }
 }
 
+// For matrices whose rows are both contiguous.
+template <Write How = Write::kAssign, class To, class From>
+KASAM_INLINE void copy_contiguous(Strided<To> to, Strided<From> from, int64_t rows,
+                                  int64_t columns) {
+  if (columns < kLanes && from.row == columns && to.row == columns)
+    columns *= std::exchange(rows, 1);
+  int64_t r = 0;
+  if constexpr (std::is_same_v<To, From>) {
+    for (; r + 4 <= rows; r += 4) copy_rows<How, 4>(to.at(r, 0), from.at(r, 0), columns);
+  }
+  for (; r < rows; ++r) copy_rows<How, 1>(to.at(r, 0), from.at(r, 0), columns);
+}
+
 KASAM_INLINE void add_to(Real* to, Real* from, int64_t count) {
   copy_rows<Write::kAdd, 1>(Tile{to, 0, 1}, Tile{from, 0, 1}, count);
 }
@@ -145,13 +158,7 @@ void copy_matrix(Strided<To> to, Strided<From> from, int64_t rows, int64_t colum
     std::swap(rows, columns);
   }
   if (from.column == 1 && to.column == 1) {
-    if (columns < kLanes && from.row == columns && to.row == columns)
-      columns *= std::exchange(rows, 1);
-    int64_t r = 0;
-    if constexpr (std::is_same_v<To, From>) {
-      for (; r + 4 <= rows; r += 4) copy_rows<How, 4>(to.at(r, 0), from.at(r, 0), columns);
-    }
-    for (; r < rows; ++r) copy_rows<How, 1>(to.at(r, 0), from.at(r, 0), columns);
+    copy_contiguous<How>(to, from, rows, columns);
   } else if (from.column == 0 && to.column == 1) {
     for (int64_t r = 0; r < rows; ++r) {
       const From value = from(r, 0);
@@ -190,6 +197,14 @@ KASAM_INLINE void with_elements(const Region& region, Body body) {
 
 KASAM_INLINE void read(Tile to, const Region& from, int64_t rows, int64_t columns) {
   with_elements(from, [&](auto source) KASAM_LAMBDA { copy_matrix(to, source, rows, columns); });
+}
+
+// `read` for inner loops, with the usual case inline.
+KASAM_INLINE void read_small(Tile to, const Region& from, int64_t rows, int64_t columns) {
+  if (from.view.dtype != kRealType || from.column != 1 || to.column != 1)
+    return read(to, from, rows, columns);
+  copy_contiguous(to, Tile{static_cast<Real*>(from.view.data) + from.offset, from.row, 1}, rows,
+                  columns);
 }
 
 KASAM_INLINE void write(const Region& to, Tile from, int64_t rows, int64_t columns) {

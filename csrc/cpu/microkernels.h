@@ -8,9 +8,9 @@
 namespace kasam::cpu {
 namespace {
 
-// y[row] = start[row * start_stride] + the sum of the row's entries times their slab rows.
+// y[r] = start[r * start_stride] + the sum of row `rows.begin + r`'s entries times their slab rows.
 template <int Vectors, int Taps>
-void forward_tile(const Entries& entries, const Slab& slab, int64_t features, int64_t rows,
+void forward_tile(const Entries& entries, const Slab& slab, int64_t features, Range rows,
                   const Real* start, int64_t start_stride, Real* y) {
   // Enough rows at once to keep eight sums in flight.
   constexpr int kFit = kRegisters * 3 / 4 / Vectors;
@@ -24,7 +24,8 @@ void forward_tile(const Entries& entries, const Slab& slab, int64_t features, in
   const int64_t feature_stride = slab.feature_rows * kStride;
   const int32_t* all_starts = slab.starts(entries);
 
-  for (uint64_t row = 0; row < uint64_t(rows); row += kRows) {
+  for (uint64_t row = rows.begin; row < uint64_t(rows.end);
+       row += kRows, start += kRows * start_stride, y += kRows * kStride) {
     Vec sums[kRows][Vectors];
     const auto add = [&](int r, Real factor, const Real* weights) KASAM_LAMBDA {
       KASAM_UNROLL
@@ -33,8 +34,7 @@ void forward_tile(const Entries& entries, const Slab& slab, int64_t features, in
     KASAM_UNROLL
     for (int r = 0; r < kRows; ++r) {
       KASAM_UNROLL
-      for (int v = 0; v < Vectors; ++v)
-        sums[r][v] = load(start + (row + r) * start_stride + v * kLanes);
+      for (int v = 0; v < Vectors; ++v) sums[r][v] = load(start + r * start_stride + v * kLanes);
     }
     const int32_t* starts = all_starts + row / kLanes * entries.cells_stride + row % kLanes;
     const Real* values = entries.values + row / kLanes * entries.values_stride + row % kLanes;
@@ -61,7 +61,7 @@ void forward_tile(const Entries& entries, const Slab& slab, int64_t features, in
     KASAM_UNROLL
     for (int r = 0; r < kRows; ++r) {
       KASAM_UNROLL
-      for (int v = 0; v < Vectors; ++v) store(y + (row + r) * kStride + v * kLanes, sums[r][v]);
+      for (int v = 0; v < Vectors; ++v) store(y + r * kStride + v * kLanes, sums[r][v]);
     }
   }
 }

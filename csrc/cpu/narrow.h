@@ -9,15 +9,16 @@ namespace kasam::cpu {
 namespace {
 
 constexpr int64_t kNarrowChannels = 16;
+constexpr int kMostNarrowOutputs = kLanes >= 8 ? 5 : 2;
 
 inline int64_t narrow_block_rows(const Problem& problem) {
-  return std::clamp<int64_t>(8 * problem.num_basis, TUNE("NROWS", 1024), 8192);
+  return std::clamp<int64_t>(8 * problem.num_basis, 1024, 8192);
 }
 
 // The narrow path packs whole levels, so it needs rows enough to pay for that.
 inline bool is_narrow(const Problem& problem) {
   const int64_t rows = std::min(all_inputs(problem).rows(), narrow_block_rows(problem));
-  return is_pointwise(problem) && problem.outputs <= TUNE("NARROW", 3) &&
+  return is_pointwise(problem) && problem.outputs <= kMostNarrowOutputs &&
          problem.num_basis <= 64 + 4 * rows;
 }
 
@@ -300,8 +301,6 @@ class NarrowTask {
                 problem_.outputs);
   }
 
-  static constexpr int kMostOutputs = 8;
-
   void read_base(const Feature& feature, Real* weights) const {
     const Table& base = problem_.base;
     read({weights, 0, 1}, {base, feature.offset(base), 0, base.output}, 1, problem_.outputs);
@@ -309,7 +308,7 @@ class NarrowTask {
 
   void add_base(const Feature feature, const SiluDerivative<Real> derivative) const {
     const int64_t outputs = problem_.outputs;
-    Real weights[kMostOutputs];
+    Real weights[kMostNarrowOutputs];
     read_base(feature, weights);
     for (int64_t row = 0; row < feature.rows; row += kLanes) {
       const Vec x = load(feature.x + row);
@@ -325,8 +324,8 @@ class NarrowTask {
                           const SiluDerivative<Real> slope, Real* grad_x, const Table& to_base,
                           Write how) const {
     const int64_t outputs = problem_.outputs;
-    Real weights[kMostOutputs], totals[kMostOutputs];
-    Vec sums[kMostOutputs] = {};
+    Real weights[kMostNarrowOutputs], totals[kMostNarrowOutputs];
+    Vec sums[kMostNarrowOutputs] = {};
     read_base(feature, weights);
     for (int64_t row = 0; row < feature.rows; row += kLanes) {
       const Vec x = load(feature.x + row);

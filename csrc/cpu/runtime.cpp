@@ -1,5 +1,7 @@
 #include "runtime.h"
 
+#include <sys/mman.h>
+
 #include <algorithm>
 #include <atomic>
 #include <cstdlib>
@@ -77,6 +79,17 @@ void run_tasks(int64_t count, int threads, void (*task)(int64_t, const void*),
     throw std::runtime_error("torch could not start its threads");
   }
   if (queue.failed) std::rethrow_exception(queue.error);
+}
+
+void prefer_huge_pages([[maybe_unused]] const View& result, [[maybe_unused]] int64_t elements) {
+#ifdef MADV_HUGEPAGE
+  constexpr uintptr_t kHugePage = 2 << 20;
+  const int size = result.dtype == DType::kFloat64 ? 8 : result.dtype == DType::kFloat32 ? 4 : 2;
+  const auto start = reinterpret_cast<uintptr_t>(result.data), bytes = uintptr_t(elements * size);
+  if (!start || bytes < 4 * kHugePage) return;
+  const uintptr_t begin = (start + kHugePage - 1) & -kHugePage, end = (start + bytes) & -kHugePage;
+  madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
+#endif
 }
 
 Scratch::Scratch() : mark_(arena.used) {}

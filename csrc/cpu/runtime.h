@@ -49,6 +49,10 @@ class Scratch {
   void* heap_blocks_ = nullptr;
 };
 
+// Asks for huge pages under a large result, whose first writes otherwise spend most of their time
+// in page faults.
+void prefer_huge_pages(const View& result, int64_t elements);
+
 // The entry points of one build, for one type to compute in.
 struct Kernels {
   void (*forward)(const Problem&);

@@ -15,12 +15,18 @@ KASAM_INLINE Vec exp_of_negative(Vec x) {
   constexpr Real kLn2High = 0.693359375, kLn2Low = -2.12194440054690582e-4;
   const Vec shifted = x * Real(1.4426950408889634) + kRounder, power = shifted - kRounder;
   const Vec rest = (x - power * kLn2High) - power * kLn2Low;
-  Real coefficient = 1;
+  // The Taylor series, as its even and odd halves: two short chains in place of one long one.
+  Real coefficients[kTerms + 1] = {1};
   KASAM_UNROLL
-  for (int n = 2; n <= kTerms; ++n) coefficient /= n;
-  Vec series = splat<Vec>(coefficient);
+  for (int n = 1; n <= kTerms; ++n) coefficients[n] = coefficients[n - 1] / n;
+  const Vec square = rest * rest;
+  Vec even = splat<Vec>(coefficients[kTerms]), odd = splat<Vec>(coefficients[kTerms - 1]);
   KASAM_UNROLL
-  for (int n = kTerms; n > 0; --n) series = series * rest + (coefficient *= n);
+  for (int n = kTerms - 2; n >= 0; n -= 2) {
+    even = even * square + coefficients[n];
+    if (n > 0) odd = odd * square + coefficients[n - 1];
+  }
+  const Vec series = even + odd * rest;
   const Vec scaled = (Vec)((Bits)series + ((Bits)shifted << kMantissa));
   return x > kLeast ? scaled : Vec{};
 }

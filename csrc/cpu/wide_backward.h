@@ -35,7 +35,7 @@ class InputGradient {
 };
 
 // A block of features' weight and base gradients. Sorting the rows by cell lets a cell's sums stay
-// in registers, which pays if the rows are wide and several share a cell.
+// in registers, which pays once rows share cells.
 class WeightGradient {
  public:
   WeightGradient(Scratch& scratch, const Problem& problem, const Blocking& block)
@@ -43,10 +43,7 @@ class WeightGradient {
                 problem.grad_base.data, false),
         problem_(problem),
         slab_(scratch, problem, block.features, block.rows, block.width) {
-    if (slab_.gathered || block.columns <= TUNE("SORTW", 1) * kLanes ||
-        block.rows * problem.num_levels < TUNE("SORTR", 3) * problem.num_basis) {
-      return;
-    }
+    if (slab_.gathered || block.rows * problem.num_levels < problem.num_basis) return;
     sorted_ = scratch.take<SortedRows>(block.features * problem.num_levels);
     for (int64_t unit = 0; unit < block.features * problem.num_levels; ++unit) {
       const int64_t runs = reach_of(problem, problem.levels[unit % problem.num_levels]).cells;
@@ -125,15 +122,18 @@ inline void read_upstream(const Problem& problem, const Upstream& upstream, cons
     tile.pad(data, rows.size());
     return patch.pixels().read(to, y, rows, {first, first + tile.width});
   }
-  fill(data, rows.size() * tile.stride());
   const Box box = whole_box(problem, &Axis::output_size);
-  for (const auto& segment : tile) {
-    patch.for_outputs(segment.tap, box, y, rows, [&](int64_t row, int64_t offset, int64_t count) {
-      const Region from{y, offset + segment.output * y.channel - upstream.origin, y.axis[kAxes - 1],
-                        y.channel};
-      read(to.at(row, segment.column), from, count, segment.count);
-    });
-  }
+  for_blocks({0, rows.size()}, kRowsInL1, [&](Range part) {
+    fill(&to(part.begin, 0), part.size() * tile.stride());
+    for (const auto& segment : tile) {
+      patch.for_outputs(
+          segment.tap, box, y, part + rows.begin, [&](int64_t row, int64_t offset, int64_t count) {
+            const Region from{y, offset + segment.output * y.channel - upstream.origin,
+                              y.axis[kAxes - 1], y.channel};
+            read_small(to.at(part.begin + row, segment.column), from, count, segment.count);
+          });
+    }
+  });
 }
 
 // One task: some rows of a patch and some features of a group. With Write::kAssign, the first block

@@ -28,7 +28,6 @@ void forward_patch(const Problem& problem, const Patch& patch, Range all_rows, i
 
   const auto add_features = [&](Range rows, Range columns, Range features) {
     for_tiles(columns, outputs, [&](int64_t index, const ColumnTile& tile) {
-      Real* sums = y + index * block.tile_size();
       const bool first = features.begin == 0;
       Real start[kTileWidth] = {};
       if (first && bias.data) {
@@ -36,13 +35,19 @@ void forward_patch(const Problem& problem, const Patch& patch, Range all_rows, i
              tile.width);
       }
       slab.read(entries, patch, tile, features, rows.size());
-      with_constant<1, kTileVectors>(tile.vectors, [&](auto vectors) KASAM_LAMBDA {
-        constexpr int kVectors = decltype(vectors)::value;
-        (cubic ? forward_tile<kVectors, 4>
-               : forward_tile<kVectors, 0>)(entries, slab, features.size(), rows.size(),
-                                            first ? start : sums, first ? 0 : tile.stride(), sums);
+      // The last features finish a few rows at a time, while those are in L1.
+      const bool last = features.end == problem.inputs;
+      for_blocks({0, rows.size()}, last ? kRowsInL1 : rows.size(), [&](Range part) {
+        Real* sums = first && last ? y : y + index * block.tile_size() + part.begin * tile.stride();
+        with_constant<1, kTileVectors>(tile.vectors, [&](auto vectors) KASAM_LAMBDA {
+          constexpr int kVectors = decltype(vectors)::value;
+          (cubic ? forward_tile<kVectors, 4>
+                 : forward_tile<kVectors, 0>)(entries, slab, features.size(), part,
+                                              first ? start : sums, first ? 0 : tile.stride(),
+                                              sums);
+        });
+        if (last) finish(part + rows.begin, tile, Tile{sums, tile.stride(), 1});
       });
-      if (features.end == problem.inputs) finish(rows, tile, Tile{sums, tile.stride(), 1});
     });
   };
 
@@ -122,11 +127,12 @@ inline void convolve_box(const Problem& problem, Range samples, const Box& box, 
   for_patches(problem, samples, box, [&](const Patch& patch) {
     const auto add_taps = [&](Range rows, const ColumnTile& tile, Tile values) {
       for (const auto& segment : tile) {
-        patch.for_outputs(
-            segment.tap, box, staged.signal, rows, [&](int64_t row, int64_t offset, int64_t count) {
-              const Tile to = staged.tile(offset + segment.output);
-              copy_matrix<Write::kAdd>(to, values.at(row, segment.column), count, segment.count);
-            });
+        patch.for_outputs(segment.tap, box, staged.signal, rows,
+                          [&](int64_t row, int64_t offset, int64_t count) {
+                            const Tile to = staged.tile(offset + segment.output);
+                            copy_contiguous<Write::kAdd>(to, values.at(row, segment.column), count,
+                                                         segment.count);
+                          });
       }
     };
     forward_patch(problem, patch, {0, patch.pixels().rows()}, group, outputs, Table{}, add_taps);

@@ -37,7 +37,7 @@ KASAM_INLINE void read_window(Tile to, const Problem& problem, const Level& leve
       problem, level, window,
       [&](int64_t at, int64_t row, int64_t count, bool) KASAM_LAMBDA {
         const Region from{weight, offset + row * weight.basis, weight.basis, weight.output};
-        read(to.at(at, 0), from, count, columns);
+        read_small(to.at(at, 0), from, count, columns);
       },
       [&](int64_t at, int64_t count) KASAM_LAMBDA { clear(to.at(at, 0), count, columns); });
 }

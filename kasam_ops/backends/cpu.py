@@ -33,6 +33,7 @@ except ImportError as error:
 else:
     forward = _extension.forward
     backward = _extension.backward
+    basis = _extension.basis
 
 
 def unavailable(device: torch.device) -> str | None:

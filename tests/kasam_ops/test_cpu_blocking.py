@@ -4,8 +4,8 @@ import dataclasses
 
 import pytest
 import torch
-from conformance import Case, check, random_case, random_conv_case
 
+from conformance import Case, check, random_case, random_conv_case
 from kasam_ops import spline_activation, spline_linear
 from kasam_ops.backends import cpu
 
