@@ -143,6 +143,7 @@ class AwayFrom:
 
     _ROWS_PER_CELL = 8
     _MOST_CELLS = 2**20
+    _LARGEST_DRAW = 2**13  # bounds the memory when most samples are rejected
     _MOST_REJECTIONS = 2**20
 
     def __init__(self, sampler: Sampler, x: Tensor, *, cells: int | None = None) -> None:
@@ -169,8 +170,8 @@ class AwayFrom:
                     f"all {drawn} samples fell where x lies, which leaves nothing to rehearse; "
                     "give the sampler a wider range than x's"
                 )
-            kept = torch.cat([kept, self._draw(drawn)])
-            drawn *= 2
+            more = min(drawn, max(count, self._LARGEST_DRAW))
+            kept, drawn = torch.cat([kept, self._draw(more)]), drawn + more
         return kept[:count]
 
     def _draw(self, count: int) -> Tensor:

@@ -70,7 +70,8 @@ def run(args: argparse.Namespace) -> int:
         print(_scores(summary["rows"], judge=not args.quick))
         if trials > 1:
             print(f"\n{_welch(summary['welch_p'])}")
-    print(f"\nThe noise alone gives {NOISE_MAE:.3f}. The last three rows are not in the paper.")
+    print(f"\nThe noise alone gives {NOISE_MAE:.3f}.")
+    print("The last three rows are not in the paper. They start from KASAM+PR's model of task 1.")
     if args.quick:
         print("This was a quick run, too short to reach the published values.")
     else:

@@ -92,7 +92,8 @@ class Trial:
 
     def build(self, make: Callable[[], nn.Module]) -> nn.Module:
         """A model with this trial's initial weights. torch's own generator is left as it was."""
-        with torch.random.fork_rng(devices=[] if self.device.type == "cpu" else [self.device]):
+        accelerators = [] if self.device.type == "cpu" else [self.device]
+        with torch.random.fork_rng(accelerators, device_type=self.device.type):
             torch.manual_seed(int(torch.randint(2**62, (), generator=self.generator)))
             return make().to(self.device)
 
