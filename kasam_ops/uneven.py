@@ -37,11 +37,12 @@ def unevenness(knots: Tensor) -> Tensor:
     return (knots - torch.lerp(knots[:, :1], knots[:, -1:], steps)).abs().amax(1)
 
 
-def as_even(knots: Tensor, order: int) -> Tensor:
-    """The range, [2, C], of the even knots that share these knots' ends."""
-    lo, hi = _support(knots)
+def as_even(knots: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+    """The range and the weight of the same splines on even knots with the same ends."""
+    order, (lo, hi) = knots.shape[1] - weight.shape[1] - 1, _support(knots)
     tail = (hi - lo) * order / (knots.shape[1] - 1)
-    return torch.stack([lo + tail, hi - tail])
+    apart = knots[:, 0] < knots[:, -1]
+    return torch.stack([lo + tail, hi - tail]), weight * apart.view(-1, 1, 1)
 
 
 def to_uniform(

@@ -69,7 +69,7 @@ class Checkpoint:
         knots = self.take(key, features, None)
         order = knots.shape[1] - num_basis - 1
         if not 0 <= order < num_basis:
-            raise ValueError(f"{key!r} has {knots.shape[1]} knots, which {num_basis} bases cannot")
+            raise ValueError(f"{key!r} has {knots.shape[1]} knots for {num_basis} bases")
         if (knots.diff() < 0).any():
             raise ValueError(f"{key!r} has knots that are out of order")
         return knots

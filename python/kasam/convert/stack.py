@@ -66,7 +66,7 @@ def convert_stack(
                 f"but {after.name!r} has {len(after.weight)} inputs"
             )
     build = partial(_layer, dtype=dtype, base_activation=base_activation)
-    layers = [build(each, uneven.as_even(each.knots, each.order), each.weight) for each in sources]
+    layers = [build(each, *uneven.as_even(each.knots, each.weight)) for each in sources]
     even = [each.is_even(torch.float32 if tolerance >= _ROUNDING else dtype) for each in sources]
     if all(even) and tolerance >= _ROUNDING:
         return layers

@@ -48,13 +48,15 @@ def network(
     labels = [[str(unit) for unit in range(width)] for width in widths]
     labels[0] = names(feature_names, widths[0], "feature_names", "x")
     labels[-1] = names(output_names, widths[-1], "output_names", "y")
+    if isinstance(module, KASAM):
+        labels[1][module.hidden_features :] = names(None, module.out_features, "", "g")
     units = _strongest_units(weights, max_units)
 
     shown = []
     for row, (layer, values) in enumerate(zip(layers, weights, strict=True)):
-        among = values[units[row]][:, units[row + 1]]
         if layer.edge_mask is not None:
-            among[~layer.edge_mask.cpu()[units[row]][:, units[row + 1]]] = -1
+            values = torch.where(layer.edge_mask.cpu(), values, -1)
+        among = values[[unit for unit in units[row] if unit < len(values)]][:, units[row + 1]]
         best = [index for index in strongest(among, max_edges) if among.flatten()[index] >= 0]
         shown.append([divmod(index, among.shape[1]) for index in sorted(best)])
     slots = max(4, *map(len, shown), *map(len, units))
@@ -142,4 +144,4 @@ def _draw_direct_branch(ax: "Axes", model: KASAM, units: list[list[int]]) -> Non
     ends = dict(zip(units[2], _spread(len(units[2])), strict=True))
     for place, unit in zip(_spread(len(units[1])), units[1], strict=True):
         if (end := ends.get(unit - model.hidden_features)) is not None:
-            ax.plot([place, 1, 1, end], [1, 1.3, 1.8, 2], "--", color="0.3", linewidth=1)
+            ax.plot([place, 1.01, 1.01, end], [1, 1.3, 1.7, 2], "--", color="0.3", linewidth=1)

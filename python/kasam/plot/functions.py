@@ -14,7 +14,7 @@ from kasam.layers.linear import SplineLinear
 from kasam.layers.sam import SAM
 from kasam.plot.canvas import Drawing, array, names, new_figure, panels, strongest
 from kasam.tools.curves import EdgeFunctions, representative_points, strengths
-from kasam.tools.layers import spline_layers
+from kasam.tools.layers import edges_by_feature, spline_layers
 from kasam.tools.probe import Probe
 from kasam_ops import per_feature
 from kasam_ops.grid import whole_number
@@ -22,6 +22,8 @@ from kasam_ops.grid import whole_number
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
+
+_MOST_CATEGORIES = 8
 
 
 def bases(
@@ -69,7 +71,7 @@ def edges(
     """The strongest edge functions of a layer or a whole module, a panel each, strongest first.
 
     Given `x`, edges are ranked on what `module(x)` sends them, and drawn across that, with any
-    part outside the range shaded.
+    part outside the range shaded. Pruned edges are left out.
     """
     max_edges = whole_number("max_edges", max_edges, 1)
     layers = spline_layers(module)
@@ -77,8 +79,12 @@ def edges(
     found, total = [], 0
     for name, layer in layers.items():
         values = strengths(layer, inputs.get(layer))
-        total += values.numel()
-        for index in strongest(values, max_edges):
+        count = values.numel()
+        if layer.edge_mask is not None:
+            values = torch.where(edges_by_feature(layer, layer.edge_mask), values, -1)
+            count = int(layer.edge_mask.sum())
+        total += count
+        for index in strongest(values, min(count, max_edges)):
             found.append((float(values.flatten()[index]), name, *divmod(index, values.shape[1])))
     found = sorted(found, key=lambda each: -each[0])[:max_edges]
     used = {name: layers[name] for _, name, _, _ in found}
@@ -89,7 +95,7 @@ def edges(
         ax.plot(*drawings[name].edge(feature, edge))
         _shade_outside(ax, layers[name], feature)
         title = _edge_name(layers[name], feature, edge)
-        ax.set_title(f"{name}: {title}" if len(layers) > 1 else title, fontsize="medium")
+        ax.set_title(f"layer {name}: {title}" if len(layers) > 1 else title, fontsize="medium")
     if len(found) < total:
         figure.suptitle(f"The {len(found)} strongest of {total:,} edges")
     return figure
@@ -134,6 +140,10 @@ def shape_functions(
         ax.plot(places, heights - centres[feature])
         ax.set_xlabel(labels[feature])
         if rows is not None:
+            if len(seen := array(rows[:, feature].unique())) <= _MOST_CATEGORIES:
+                # No data lies between a few distinct values, so the curve means little there.
+                ax.lines[0].set_linestyle(":")
+                ax.scatter(seen, np.interp(seen, places, heights) - centres[feature], s=20)
             counts, bins = np.histogram(array(rows[:, feature]), bins=30)
             bars = np.append(counts, 0) * (0.3 / counts.max())
             ax.fill_between(
