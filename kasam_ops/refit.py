@@ -16,6 +16,10 @@ _SETTLING_CELLS = 24
 _MOST_DENSE_BASES = 512
 _DAMPED_STEPS = 4
 _MOST_ITERATIONS = 200
+# How far the data may move a coefficient, in units of its curve's largest one.
+_WIDEST_SWING = 8
+
+Correction = Callable[[float], Tensor]
 
 
 def interpolate(
@@ -58,8 +62,7 @@ def move_range(
     """
     num_basis, features, curves = coefficients.shape
     samples = float(total(old_bounds.new_tensor([len(x)])))
-    # Weak beside a sample, but it keeps a direction that the samples hardly see from growing.
-    damping = 1e-5 * max(10, samples / num_basis)
+    dampings = [max(10, samples / num_basis) * 10.0**power for power in range(-5, 1)]
     dense = num_basis <= _MOST_DENSE_BASES
     moved = coefficients.clone()
     if not curves:
@@ -67,20 +70,27 @@ def move_range(
     for part in per_feature.chunks(features, num_basis * max(curves, num_basis * dense)):
         if torch.equal(old_bounds[:, part], new_bounds[:, part]):
             continue
-        fit = _Fit(spec, old_bounds[:, part], new_bounds[:, part], x[:, part], total, damping)
+        fit = _Fit(spec, old_bounds[:, part], new_bounds[:, part], x[:, part], total)
         old = coefficients[:, part].double().contiguous()
-        if not dense:
-            moved[:, part] = fit.iterate(old)
-        elif curves <= num_basis:
-            moved[:, part] = fit.solve(old)
-        else:
-            # The fit is linear, so moving each basis moves every curve.
-            moved[:, part] = torch.einsum("jck,kcr->jcr", fit.solve(fit.identity()), old)
+        guess, correction = fit.directly(old) if dense else fit.iteratively(old)
+        # Where the data is thin, plain least squares buys a sliver of accuracy with huge swings
+        # between the samples and past the range. Each curve takes the least damping that stops it.
+        limit = _WIDEST_SWING * torch.maximum(old.abs().amax(0), guess.abs().amax(0))
+        change = correction(dampings[0])
+        for damping in dampings[1:]:
+            wild = change.abs().amax(0) > limit
+            if not wild.any():
+                break
+            change = torch.where(wild, correction(damping), change)
+        moved[:, part] = guess + change
     return moved
 
 
 class _Fit:
-    """Damped least squares for a few features, on the fused kernels."""
+    """Damped least squares for a few features, on the fused kernels.
+
+    Both solvers return a first guess, and a function from a damping to that guess's correction.
+    """
 
     def __init__(
         self,
@@ -89,15 +99,10 @@ class _Fit:
         new_bounds: Tensor,
         x: Tensor,
         total: Callable[[Tensor], Tensor],
-        damping: float,
     ) -> None:
         self.spec, self.old_bounds, self.new_bounds = spec, old_bounds, new_bounds
-        self.x, self.total, self.damping = x, total, damping
+        self.x, self.total = x, total
         self.num_basis = sum(spec.densities)
-
-    def identity(self) -> Tensor:
-        eye = torch.eye(self.num_basis, dtype=torch.float64, device=self.x.device)
-        return eye.unsqueeze(1).repeat(1, self.x.shape[1], 1)
 
     def products(self, bounds: Tensor, coefficients: Tensor) -> Tensor:
         """Each new basis times each curve on `bounds`, summed over the samples."""
@@ -119,35 +124,50 @@ class _Fit:
         unmoved = (self.old_bounds == self.new_bounds).all(0).unsqueeze(1)
         return torch.where(unmoved, old, torch.cat(moved))
 
-    def solve(self, old: Tensor) -> Tensor:
-        identity = self.identity()
-        gram = self.products(self.new_bounds, identity).transpose(0, 1)
-        target = self.products(self.old_bounds, old).transpose(0, 1)
-        factor = torch.linalg.cholesky(gram + self.damping * identity.transpose(0, 1))
-        new = self.first_guess(old).transpose(0, 1)
-        for _ in range(_DAMPED_STEPS):
-            new = new + torch.cholesky_solve(target - gram @ new, factor)
-        return new.transpose(0, 1)
+    def directly(self, old: Tensor) -> tuple[Tensor, Correction]:
+        eye = torch.eye(self.num_basis, dtype=old.dtype, device=old.device)
+        bases = eye.unsqueeze(1).repeat(1, old.shape[1], 1)
+        # All but the choice of damping is linear, so with many curves the bases stand in for them.
+        fitted = bases if old.shape[2] > self.num_basis else old
 
-    def iterate(self, old: Tensor) -> Tensor:
+        def for_each_curve(solved: Tensor) -> Tensor:
+            return (solved @ old.transpose(0, 1) if fitted is bases else solved).transpose(0, 1)
+
+        gram = self.products(self.new_bounds, bases).transpose(0, 1)
+        guess = self.first_guess(fitted).transpose(0, 1)
+        residual = self.products(self.old_bounds, fitted).transpose(0, 1) - gram @ guess
+
+        def correction(damping: float) -> Tensor:
+            factor = torch.linalg.cholesky(gram + damping * eye)
+            change = torch.zeros_like(guess)
+            for _ in range(_DAMPED_STEPS):
+                change += torch.cholesky_solve(residual - gram @ change, factor)
+            return for_each_curve(change)
+
+        return for_each_curve(guess), correction
+
+    def iteratively(self, old: Tensor) -> tuple[Tensor, Correction]:
         """Conjugate gradients, scaled by how much data each basis sees."""
-        ones = old.new_ones(*old.shape[:2], 1)
-        scale = 1 / (self.products(self.new_bounds, ones) + self.damping)
-        target = self.products(self.old_bounds, old)
-        close_enough = 1e-14 * (scale * target.square()).sum(0)
-        new = self.first_guess(old).contiguous()
-        residual = target - self.products(self.new_bounds, new)
-        direction = scale * residual
-        size = (residual * direction).sum(0)
-        for _ in range(_MOST_ITERATIONS):
-            active = size > close_enough
-            if not active.any():
-                break
-            image = self.products(self.new_bounds, direction).add_(direction, alpha=self.damping)
-            step = torch.where(active, size / (direction * image).sum(0), 0)
-            new.addcmul_(step, direction)
-            residual.addcmul_(step, image, value=-1)
-            scaled = scale * residual
-            size, previous = (residual * scaled).sum(0), size
-            direction = scaled.addcmul_(torch.where(active, size / previous, 0), direction)
-        return new
+        seen = self.products(self.new_bounds, old.new_ones(*old.shape[:2], 1))
+        target, guess = self.products(self.old_bounds, old), self.first_guess(old).contiguous()
+        first_residual = target - self.products(self.new_bounds, guess)
+
+        def correction(damping: float) -> Tensor:
+            scale, change = 1 / (seen + damping), torch.zeros_like(old)
+            close_enough = 1e-14 * (scale * target.square()).sum(0)
+            residual, direction = first_residual.clone(), scale * first_residual
+            size = (residual * direction).sum(0)
+            for _ in range(_MOST_ITERATIONS):
+                active = size > close_enough
+                if not active.any():
+                    break
+                image = self.products(self.new_bounds, direction).add_(direction, alpha=damping)
+                step = torch.where(active, size / (direction * image).sum(0), 0)
+                change.addcmul_(step, direction)
+                residual.addcmul_(step, image, value=-1)
+                scaled = scale * residual
+                size, previous = (residual * scaled).sum(0), size
+                direction = scaled.addcmul_(torch.where(active, size / previous, 0), direction)
+            return change
+
+        return guess, correction

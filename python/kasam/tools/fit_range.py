@@ -1,6 +1,8 @@
 """Ranges that fit the data."""
 
+import functools
 import math
+import operator
 from collections import Counter
 from typing import Any
 
@@ -16,6 +18,7 @@ from kasam_ops.spec import compute_dtype
 
 # Values that differ by no more than this many roundings count as one constant.
 _ROUNDINGS = 16
+_MOST_WIDENINGS = 8
 
 
 @torch.inference_mode(False)
@@ -61,24 +64,26 @@ class _Fitting:
         self.names = {layer: name for name, layers in groups.items() for layer in layers}
 
     def fit_all(self) -> None:
-        calls, everywhere = self._count_calls()
-        pending = [name for name in everywhere if self.groups[name][0].extrapolation != "periodic"]
+        calls = self._count_calls()
+        pending = [name for name in calls if self.groups[name][0].extrapolation != "periodic"]
 
         def fit_on_arrival(layer: SplineLayer, rows: Tensor) -> None:
             if pending[:1] == [self.names[layer]] and calls[pending[0]] == 1 and len(rows):
                 self._fit(pending.pop(0), [rows])
 
         # One run fits a whole stretch of layers that are each called once. A layer that is called
-        # more often needs a run to itself, since its range must hold all its calls.
+        # more often needs runs to itself, since its range must hold all its calls.
         while pending:
             first = pending[0]
-            if calls[first] == 1:
-                self.probe.run(fit_on_arrival)
-            if pending[:1] == [first]:
-                self._fit(pending.pop(0), self._all_calls(first))
+            if calls[first] > 1:
+                self._fit_repeated(pending.pop(0))
+                continue
+            self.probe.run(fit_on_arrival)
+            if pending[:1] == [first]:  # only other ranks reach it
+                self._fit(pending.pop(0), [])
 
-    def _count_calls(self) -> tuple[Counter[str], list[str]]:
-        """How often this rank calls each layer, and the layers that any rank calls, in order."""
+    def _count_calls(self) -> Counter[str]:
+        """The most calls of each layer on any rank, in the order of their first calls."""
         calls: Counter[str] = Counter()
 
         def count(layer: SplineLayer, rows: Tensor) -> None:
@@ -88,10 +93,23 @@ class _Fitting:
 
         with self.ranks.failing_together():
             self.probe.run(count)
-        names = [name for called in self.ranks.gather(list(calls)) for name in called]
-        if not names:
+        most = functools.reduce(operator.or_, self.ranks.gather(calls))
+        if not most:
             raise ValueError("no data reaches any spline layer")
-        return calls, list(dict.fromkeys(names))
+        return most
+
+    def _fit_repeated(self, name: str) -> None:
+        """A layer that feeds itself moves its own inputs, so its range widens until they fit."""
+        layer = self.groups[name][0]
+        original = layer.grid.clone(), coefficients_by_feature(layer).clone()
+        self._fit(name, self._all_calls(name))
+        for _ in range(_MOST_WIDENINGS):
+            x, lo, hi = self._pool(name, self._all_calls(name))
+            current = layer.grid.to(lo.device).double()
+            beyond = torch.stack([(lo - current[0]).clamp(max=0), (hi - current[1]).clamp(min=0)])
+            if not beyond.any():
+                return
+            self._move(name, *original, current + 2 * beyond, x)
 
     def _all_calls(self, name: str) -> list[Tensor]:
         seen: list[Tensor] = []
@@ -105,29 +123,40 @@ class _Fitting:
 
     def _fit(self, name: str, calls: list[Tensor]) -> None:
         layer = self.groups[name][0]
-        grid, weight = layer.grid, layer.spline_weight
-        device = grid.device if bounds_dtype(grid.device) == torch.float64 else torch.device("cpu")
-        x = torch.cat(calls) if calls else weight.new_empty(0, grid.shape[1])
+        x, lo, hi = self._pool(name, calls)
+        if (lo <= hi).any():
+            dtype = compute_dtype(layer.spline_weight.dtype)
+            new = _spanning(lo, hi, layer.grid.to(lo.device), self.margin, dtype)
+            self._move(name, layer.grid, coefficients_by_feature(layer), new, x)
+
+    def _pool(self, name: str, calls: list[Tensor]) -> tuple[Tensor, Tensor, Tensor]:
+        """This rank's data and all ranks' extremes, on a device that has float64."""
+        layer = self.groups[name][0]
+        grid = layer.grid
+        x = torch.cat(calls) if calls else layer.spline_weight.new_empty(0, grid.shape[1])
         with self.ranks.failing_together():
             self.probe.check_finite(layer, x)
-        x, old = x.to(device), grid.to(device).double()
-        extremes = torch.full_like(old, -math.inf)
+        x = x.to(grid.device if bounds_dtype(grid.device) == torch.float64 else "cpu")
+        extremes = x.new_full(grid.shape, -math.inf)
         if len(x):
-            extremes = torch.stack([-x.amin(0), x.amax(0)]).double()
-        below, hi = self.ranks.reduce(extremes, "MAX")
-        if hi.isinf().all():
-            return
-        new = _spanning(-below, hi, old, self.margin, compute_dtype(weight.dtype))
-        new = new.to(grid.dtype).double()
+            extremes = torch.stack([-x.amin(0), x.amax(0)])
+        negated_lo, hi = self.ranks.reduce(extremes.double(), "MAX")
+        return x, -negated_lo, hi
+
+    def _move(self, name: str, old: Tensor, coefficients: Tensor, new: Tensor, x: Tensor) -> None:
+        layer = self.groups[name][0]
+        new = new.to(old.dtype)
         check_bounds(new.cpu())
-        coefficients = coefficients_by_feature(layer).to(device)
-        with torch.autocast(device.type, enabled=False):
-            moved = refit.move_range(layer.spec, old, new, x, coefficients, self.ranks.reduce)
+        ranges = old.to(x.device).double(), new.double()
+        with torch.autocast(x.device.type, enabled=False):
+            moved = refit.move_range(
+                layer.spec, *ranges, x, coefficients.to(x.device), self.ranks.reduce
+            )
         if not moved.isfinite().all():
-            raise ValueError(f"the weights of {label(name)} are not finite in {weight.dtype}")
-        weight.copy_(as_weight(layer, moved))
+            raise ValueError(f"the weights of {label(name)} are not finite in {moved.dtype}")
+        layer.spline_weight.copy_(as_weight(layer, moved))
         for each in self.groups[name]:
-            each.grid.copy_(new.to(grid.dtype))
+            each.grid.copy_(new)
 
 
 def _spanning(lo: Tensor, hi: Tensor, old: Tensor, margin: float, dtype: torch.dtype) -> Tensor:

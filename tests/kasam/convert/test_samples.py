@@ -13,7 +13,13 @@ SAMPLES = Path(__file__).parents[4] / "shared/data/checkpoints"
 @pytest.mark.skipif(not SAMPLES.is_dir(), reason="the sample checkpoints are not present")
 @pytest.mark.parametrize(
     "name",
-    ["efficient_kan", "efficient_kan_uneven_knots", "pykan", "pykan_uneven_knots", "torch_conv_kan"],
+    [
+        "efficient_kan",
+        "efficient_kan_uneven_knots",
+        "pykan",
+        "pykan_uneven_knots",
+        "torch_conv_kan",
+    ],
 )
 def test_outputs_agree(name):
     sample = torch.load(SAMPLES / f"{name}.pt", weights_only=True)

@@ -114,7 +114,9 @@ def test_a_single_layer_of_any_order(order, even, x):
 def test_float64_reaches_further(x):
     state, _ = efficient_kan((3, 2), x, even=False, scaler=False)
     state = {key: value.double() for key, value in state.items()}
-    knots, weight, base = (state[f"layers.0.{key}"] for key in ("grid", "spline_weight", "base_weight"))
+    knots, weight, base = (
+        state[f"layers.0.{key}"] for key in ("grid", "spline_weight", "base_weight")
+    )
     x = x.double()
     expected = torch.einsum("nik,oik->no", bases(x, knots, 8), weight) + F.silu(x) @ base.t()
     model = from_efficient_kan(state, tolerance=1e-8)

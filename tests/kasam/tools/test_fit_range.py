@@ -40,7 +40,7 @@ def rms(values):
 def test_the_fit_is_as_good_as_least_squares(extrapolation, num_basis, order, outputs):
     keywords = {"num_basis": num_basis, "spline_order": order, "extrapolation": extrapolation}
     sam = randomized(kasam.SAM(1, outputs, dtype=torch.float64, **keywords)).requires_grad_(False)
-    x = 0.5 + 0.3 * torch.randn(1500, 1).double()
+    x = 1.1 * torch.rand(1500, 1).double() - 0.05
     target = sam(x).numpy()
     kasam.fit_range(sam, x)
     assert sam.grid.flatten().tolist() == [x.min(), x.max()]
@@ -89,6 +89,22 @@ def test_between_sparse_data_the_old_function_stays():
     kasam.fit_range(layer, torch.tensor([[0.0], [1.0]]))
     x = torch.linspace(0, 1, 50).unsqueeze(1)
     torch.testing.assert_close(layer(x), x)
+
+
+@pytest.mark.parametrize("num_basis", [8, (4, 8, 16, 32)])
+def test_thin_data_does_not_make_the_curves_swing(num_basis):
+    sam = randomized(kasam.SAM(20, 2, num_basis=num_basis, grid_range=(-1, 1)))
+    largest = sam.spline_weight.abs().max()
+    kasam.fit_range(sam, torch.randn(60, 20))
+    assert sam.spline_weight.abs().max() < 10 * largest
+
+
+def test_a_layer_that_feeds_itself_holds_its_new_inputs():
+    (layer,), x = stack(6, 6), torch.randn(50, 6).double()
+    layer.spline_weight.data *= 5
+    model = nn.Sequential(layer, layer, layer)
+    kasam.fit_range(model, x)
+    assert kasam.out_of_range(model, x) == {"0": 0}
 
 
 def test_a_large_constant_gets_a_range_that_float32_can_resolve():
