@@ -49,7 +49,8 @@ class SAM(SplineLayer):
         self.spline_weight.zero_()
 
     def forward(self, x: Tensor) -> Tensor:
-        return contraction.linear(self.spec, self.grid, x, self._operands(x)[0])
+        weight = self.spline_weight if self._buffers["edge_mask"] is None else self._operands(x)[0]
+        return contraction.linear(self.spec, self.grid, x, weight)
 
     def extra_repr(self) -> str:
         sizes = f"in_features={self.in_features}, out_features={self.out_features}"

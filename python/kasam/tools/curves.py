@@ -14,7 +14,7 @@ from kasam_ops import per_feature
 from kasam_ops.grid import whole_number
 from kasam_ops.spec import compute_dtype
 
-Indices = Sequence[int] | Tensor | slice
+Indices = int | Sequence[int] | Tensor | slice
 _FEWEST_POINTS, _FEWEST_QUANTILES = 64, 256
 
 
@@ -49,7 +49,8 @@ def curves(
     if points.dim() != 1 and points.shape[1:] != (count,):
         raise ValueError(f"points must have shape [N] or [N, {count}], got {tuple(points.shape)}")
     edges = EdgeFunctions(layer, points.unsqueeze(1) if points.dim() == 1 else points, base)
-    features = features if isinstance(features, slice | Tensor) else list(features)
+    if not isinstance(features, slice | Tensor):
+        features = [features] if isinstance(features, int) else list(features)
     y = edges.at(slice(None), features)
     if isinstance(layer, SplineActivation):
         return Curves(edges.x[:, features], y.squeeze(-1))

@@ -5,6 +5,7 @@ from functools import partial
 import torch
 from torch import nn
 
+from kasam.layers.base import resize
 from kasam.tools.layers import label, refuse_to_resize_under_ddp, tied_layers
 from kasam.tools.optimizers import Optimizers, Resizing
 from kasam_ops.grid import whole_number
@@ -39,5 +40,7 @@ def refine(module: nn.Module, factor: int = 2, optimizer: Optimizers = None) -> 
 
     resizing.apply()
     for layer, densities, bounds in grids:
+        # New memory, as the weight has, so that a state dict taken earlier stays whole.
+        resize(layer.grid, bounds)
+        resize(layer.grid_layout, layer.grid_layout.clone())
         layer._set_densities(densities)
-        layer.grid.copy_(bounds)

@@ -56,6 +56,14 @@ def test_removed_units(how):
     assert repr(fresh) == repr(model)
 
 
+def test_a_state_dict_taken_before_refining_is_still_the_coarse_model():
+    model, x = build("linear")
+    coarse, expected = model.state_dict(), model(x)
+    kasam.refine(model)
+    model.load_state_dict(coarse)
+    assert model.grid_size == 5 and torch.equal(model(x), expected)
+
+
 def test_a_shrunken_model_grows_back():
     model, whole, x = shrunken(), stack(3, 6, 5, 2), torch.randn(9, 3).double()
     model.load_state_dict(saved(whole))
