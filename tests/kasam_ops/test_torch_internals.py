@@ -139,3 +139,14 @@ def test_a_quick_attribute_follows_the_module():
     assert not layer.spline_weight.any()
     del layer.base_weight
     assert not hasattr(layer, "base_weight")
+
+
+def test_lbfgs_counts_its_parameters_again():
+    weight = torch.nn.Parameter(torch.ones(2))
+    optimizer = torch.optim.LBFGS([weight])
+    for size in (2, 3):
+        weight.data, weight.grad = torch.ones(size), torch.ones(size)
+        optimizer.state.clear()
+        internals.forget_parameter_count(optimizer)
+        optimizer.step(lambda: 1.0)
+        assert (weight < 1).all()
