@@ -2,6 +2,7 @@
 
 import math
 
+import torch
 from torch import Tensor
 
 from kasam_ops import repeats, routing, sparse
@@ -103,3 +104,9 @@ def _contract(
     y = routing.forward(call, bounds, x, None, weight, base, bias)
     repeats.remember(call, bounds, x, weight, base, bias)
     return y
+
+
+# `torch.fx.symbolic_trace` records these as single calls, as it does `nn.Linear`.
+torch.fx.wrap("linear")
+torch.fx.wrap("activation")
+torch.fx.wrap("convolution")

@@ -78,7 +78,9 @@ class _Layout:
         if self.pixels is not None:
             padded = F.pad(values.flatten(1, -3), (0, 0, 0, 0, 0, 1))
             values = padded[:, self.pixels].transpose(2, 3).flatten(0, 1).flatten(1, 2)
-        return values.unflatten(1, (self.groups, self.edges)).transpose(0, 1)
+        # The TorchScript ONNX exporter fixes the batch size at an `unflatten`.
+        shape = (values.shape[0], self.groups, self.edges, values.shape[2])
+        return values.reshape(shape).transpose(0, 1)
 
     def sum_windows(self, values: Tensor, samples: int) -> Tensor:
         """The transpose of `windows`: [groups, rows, edges] -> [N, C, *size]."""
@@ -120,7 +122,7 @@ def _without_autocast(x: Tensor) -> torch.autocast:
 
 
 def _channels_last(tensor: Tensor, layout: _Layout) -> Tensor:
-    return tensor.movedim(1, -1).to(layout.dtype)
+    return tensor.movedim(1, tensor.dim() - 1).to(layout.dtype)
 
 
 def _scales(scale: Tensor, layout: _Layout) -> Tensor:
@@ -157,7 +159,7 @@ def evaluate(
                     activation = activation * scales.squeeze(-1)
                 y = y + activation @ layout.base_table(base)
             y = y.transpose(0, 1).reshape(values.shape[0], *layout.output_size, weight.shape[-1])
-            pieces.append((y if bias is None else y + bias).movedim(-1, 1).to(call.dtype))
+            pieces.append((y if bias is None else y + bias).movedim(y.dim() - 1, 1).to(call.dtype))
     return torch.cat(pieces).contiguous()
 
 

@@ -48,6 +48,17 @@ def test_inductor(layer):
     check_one_graph_serves_every_batch(layer, "inductor")
 
 
+def test_one_graph_serves_every_image_size():
+    model = torch.nn.Sequential(
+        kasam.SplineConv2d(2, 3, 3, stride=2, padding=1), kasam.SplineActivation(3, dim=1)
+    )
+    compiled = torch.compile(model, fullgraph=True, dynamic=True, backend="aot_eager")
+    compiled(torch.randn(5, 2, 8, 9))
+    x = torch.randn(4, 2, 11, 14)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert torch.equal(compiled(x), model(x))
+
+
 @for_layers("SplineConv2d")
 def test_inductor_with_channels_last_and_autocast(layer):
     module = layer.build(SINGLE)
@@ -150,6 +161,12 @@ def assert_stock_operators(program):
     assert "ops.kasam" not in program.graph_module.code
 
 
+def in_onnxruntime(model):
+    session = pytest.importorskip("onnxruntime").InferenceSession(model)
+    name = session.get_inputs()[0].name
+    return lambda x: torch.from_numpy(session.run(None, {name: x.numpy()})[0])
+
+
 @for_every_layer
 def test_export_and_onnx_run_at_another_batch_size(layer):
     module, x = layer.build(SINGLE).eval(), layer.batch(9, SINGLE)
@@ -159,15 +176,10 @@ def test_export_and_onnx_run_at_another_batch_size(layer):
     assert_stock_operators(program)
     assert_close(training_results(program.module(), x), expected, SINGLE)
 
-    onnxruntime = pytest.importorskip("onnxruntime")
     pytest.importorskip("onnxscript")
     model = torch.onnx.export(program, verbose=False).model_proto
     assert {node.domain for node in model.graph.node} == {""}
-    session = onnxruntime.InferenceSession(model.SerializeToString())
-
-    def run(x):
-        return torch.from_numpy(session.run(None, {session.get_inputs()[0].name: x.numpy()})[0])
-
+    run = in_onnxruntime(model.SerializeToString())
     assert_close(run(x), expected[0], SINGLE)
     x.flatten(1)[:4, 0] = torch.tensor([torch.nan, 1e20, -torch.inf, 1.0])
     assert torch.equal(run(x).isfinite(), module(x).isfinite())
@@ -201,3 +213,20 @@ def test_jit_trace(layer):
     module, x = layer.build(), layer.batch(9)
     traced = torch.jit.trace(module, layer.batch(seed=2), check_trace=False)
     assert_close(loss_of(traced(x)), loss_of(module(x)))
+
+
+@for_every_layer
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
+def test_the_torchscript_onnx_exporter(layer):
+    pytest.importorskip("onnx")
+    module, x, file = layer.build(SINGLE), layer.batch(9, SINGLE), io.BytesIO()
+    options = {"dynamo": False, "input_names": ["x"], "dynamic_axes": {"x": {0: "batch"}}}
+    torch.onnx.export(module, (layer.batch(4, SINGLE, seed=2),), file, **options)
+    assert_close(in_onnxruntime(file.getvalue())(x), module(x), SINGLE)
+
+
+@for_every_layer
+def test_symbolic_trace(layer):
+    module, x = layer.build(), layer.batch()
+    traced = torch.fx.symbolic_trace(module)
+    assert_close(training_results(module, x, traced), reference_results(module, x))
