@@ -31,6 +31,7 @@ PATHS = {
     "bfloat16 conv": (Case(rows=4, inputs=2, outputs=40, dtype=BF16, **CONV), HALF_SLABS),
     "slab too long": (Case(rows=400, inputs=2, outputs=24, densities=(1200,)), GATHER),
     "many chunks": (Case(rows=4500, inputs=1, outputs=6, crowded=True), SLABS),
+    "long chunks": (Case(rows=4500, inputs=1, outputs=6, densities=(200,)), SLABS),
     "many tiles": (Case(rows=40, inputs=9, outputs=270), SLABS),
     "gradient in parts": (Case(rows=701, inputs=1, outputs=101), f"{SLABS} relayout<float>"),
     "one output": (Case(rows=300, inputs=40, outputs=1, densities=(32,)), PLAIN_COLUMNS),

@@ -346,10 +346,6 @@ __global__ void __launch_bounds__(kThreads, 2)
   }
 }
 
-inline bool has_few_outputs(const Task<float>& task) {
-  return task.outputs <= kFewOutputs && task.groups * task.edges < INT32_MAX;
-}
-
 inline int64_t column_table_bytes(const Task<float>& task) {
   return task.outputs * task.staged_rows() * kWarp * int64_t(sizeof(float));
 }
@@ -360,7 +356,7 @@ inline ColumnsPlan plan_strips(int64_t columns, int64_t widest) {
 }
 
 inline bool try_column_forward(const Queue& queue, const Task<float>& task) {
-  if (!has_few_outputs(task) || task.groups > 1 || task.spatial) return false;
+  if (task.outputs > kFewOutputs || task.groups > 1 || task.spatial) return false;
   ColumnsPlan plan = plan_strips(task.inputs, kWarp);
   const int64_t bytes = plan.strips * column_table_bytes(task);
   // A block must read as many values of x as it stages weights.
@@ -387,7 +383,7 @@ inline bool wants_parameters(const Problem& problem) {
 
 // Computes what it can, and removes those gradients from the task.
 inline void try_column_backward(const Queue& queue, Task<float>& remaining) {
-  if (!has_few_outputs(remaining)) return;
+  if (remaining.outputs > kFewOutputs) return;
   Task<float> task = remaining;
   if (!is_pointwise(task)) task.grad_x.data = nullptr;
   const bool histograms = wants_parameters(task);

@@ -75,17 +75,24 @@ KASAM_DEVICE void stage(const Task<float>& task, const SlabPlan& plan, const Bat
     for (int index = 0; index < task.num_levels; ++index) {
       const Level level = task.levels[index];
       uint4* origin = slabs + (slab * lines + task.staged_origin(index)) * kChunks;
+      const int step = plan.crew / kChunks;
       KASAM_ROLLED
       for (int basis = member / kChunks - task.margin(); basis < level.num_basis + task.margin();
-           basis += plan.crew / kChunks) {
+           basis += step) {
         uint4* chunk = origin + basis * kChunks + member % kChunks;
         const int row = weight_row(task, level, basis);
         const int64_t offset = start + row * task.weight.basis;
         if (row < 0 || column >= width) {
           *chunk = uint4{};
         } else if (sizeof(W) == 2 || plan.copies_chunks) {
-          __pipeline_memcpy_async(chunk, static_cast<const W*>(task.weight.data) + offset,
-                                  kChunkBytes);
+          const W* source = static_cast<const W*>(task.weight.data) + offset;
+          __pipeline_memcpy_async(chunk, source, kChunkBytes);
+          // The rest of the level needs no checks.
+          KASAM_ROLLED
+          for (; basis + step < level.num_basis; basis += step) {
+            __pipeline_memcpy_async(chunk += step * kChunks, source += step * task.weight.basis,
+                                    kChunkBytes);
+          }
         } else {
           unsigned words[4] = {};
           with_elements<float>(task.weight, [&](const auto* data) {
@@ -245,9 +252,9 @@ __global__ void __launch_bounds__(kSlabThreads, 1)
   const int rows = blockDim.x * S::kRows;
   unsigned group = blockIdx.x;
   const int64_t first_pixel = int64_t(peel(group, plan.row_tiles)) * rows;
-  const int64_t first_input = peel(group, plan.shares) * plan.share;
+  const unsigned first_input = peel(group, plan.shares) * unsigned(plan.share);
   const int inputs = int(least(plan.share, task.inputs - first_input));
-  const int64_t first_channel = group * task.inputs + first_input;
+  const auto channel_of = [&](int input) { return group * task.inputs + first_input + input; };
   const auto pixel_of = [&](int down) {
     return unravel(first_pixel + down, task.size, task.spatial);
   };
@@ -256,17 +263,21 @@ __global__ void __launch_bounds__(kSlabThreads, 1)
   for (int index = threadIdx.x; index < inputs * (rows + 1); index += blockDim.x) sums[index] = 0;
 
   struct Step {
-    int64_t tap;
-    unsigned tile;
+    unsigned tap, tile;
     int input;
+  };
+  const auto after = [&](const Step& step) -> Step {
+    if (step.input + plan.batch < inputs) return {step.tap, step.tile, step.input + plan.batch};
+    if (step.tile + 1 < plan.output_tiles) return {step.tap, step.tile + 1, 0};
+    return {step.tap + 1, 0, 0};
   };
   float upstream[S::kRows][kChunks][S::kPerChunk] = {};
   bool present[S::kRows] = {};
   // The loop starts a step early, to stage the first batch.
-  Step next = {}, step = {0, 0, -1};
-  for (int half = 0; step.tap < task.taps; half ^= 1) {
+  Step step = {0, 0, -plan.batch};
+  for (int half = 0; step.tap < task.taps; step = after(step), half ^= 1) {
     await_batch();
-    if (next.tap < task.taps) {
+    if (const Step next = after(step); next.tap < task.taps) {
       const Batch batch = {group, int64_t(next.tile) * S::kWidth,
                            (first_input + next.input) * task.taps + next.tap, task.taps,
                            least(plan.batch, inputs - next.input)};
@@ -298,7 +309,7 @@ __global__ void __launch_bounds__(kSlabThreads, 1)
 
     KASAM_ROLLED
     for (int slab = 0; step.input >= 0 && slab < least(plan.batch, inputs - step.input); ++slab) {
-      const int64_t channel = first_channel + step.input + slab;
+      const int64_t channel = channel_of(step.input + slab);
       float x[S::kRows] = {};
       KASAM_UNROLL
       for (int r = 0; r < S::kRows; ++r) {
@@ -326,18 +337,12 @@ __global__ void __launch_bounds__(kSlabThreads, 1)
         sums[(step.input + slab) * (rows + 1) + r * blockDim.x + threadIdx.x] += slope;
       }
     }
-
-    step = next;
-    if ((next.input += plan.batch) >= inputs) {
-      next.input = 0;
-      if (++next.tile == plan.output_tiles) next = {next.tap + 1, 0, 0};
-    }
   }
 
   __syncthreads();
   write_tile(sums, rows, inputs, plan.writes_along_rows, [&](int down, int across, float sum) {
     if (first_pixel + down >= task.pixels) return;
-    store(task.grad_x, offset_of(task.grad_x, pixel_of(down), first_channel + across, task.spatial),
+    store(task.grad_x, offset_of(task.grad_x, pixel_of(down), channel_of(across), task.spatial),
           sum);
   });
 }

@@ -15,7 +15,9 @@ namespace kasam::cuda {
 
 constexpr int kRunOutputs = 4;    // for each thread
 constexpr int kRunLookahead = 4;  // rows whose upstream gradients are in flight together
-constexpr int kMaxChunkBits = 11;
+constexpr int kQuad = 4;
+template <class T>
+constexpr int kRunThreads = sizeof(T) == 4 ? 512 : 256;  // fill a multiprocessor's registers
 
 struct RunsPlan {
   Shape shape;
@@ -33,7 +35,7 @@ KASAM_DEVICE void sort_keys(unsigned* keys, int count) {
   for (int run = 2; run <= count; run *= 2) {
     for (int gap = run / 2; gap > 0; gap /= 2) {
       __syncthreads();
-      for (int pair = threadIdx.x; pair < count / 2; pair += kThreads) {
+      for (int pair = threadIdx.x; pair < count / 2; pair += blockDim.x) {
         const int left = 2 * pair - (pair & (gap - 1));
         const unsigned first = keys[left], second = keys[left + gap];
         if ((first > second) == !(left & run)) {
@@ -46,206 +48,279 @@ KASAM_DEVICE void sort_keys(unsigned* keys, int count) {
   __syncthreads();
 }
 
+// The first bases of a window, which are all of them up to a cubic. One load reads the four.
 template <class T>
-__global__ void __launch_bounds__(kThreads, sizeof(T) == 4 ? 2 : 1)
-    sorted_runs(const __grid_constant__ Task<T> task, const __grid_constant__ RunsPlan plan) {
-  // A slot is a basis of the window, or after those the base term, and last the bias.
-  const int base_slot = task.order + 1, bias_slot = task.order + 2, chunk = 1 << plan.chunk_bits;
-  T* factors = shared_as<T>();               // [slot][chunk], without the bias
-  T* carries = factors + bias_slot * chunk;  // [slot][kRunOutputs][kThreads]
-  unsigned* keys = reinterpret_cast<unsigned*>(carries + (bias_slot + 1) * kRunOutputs * kThreads);
-  const auto carry = [&](int slot, int j, int thread) -> T& {
-    return carries[(slot * kRunOutputs + j) * kThreads + thread];
-  };
-  const auto cell_of = [&](unsigned key) { return int(key >> plan.chunk_bits) - task.margin(); };
+struct alignas(16) Quad {
+  T value[kQuad];
+};
 
-  unsigned share = blockIdx.x;
-  const unsigned edge_index = peel(share, unsigned(task.edges));
-  const int64_t first_output = peel(share, unsigned(plan.spans)) * plan.span;
-  const int64_t group = peel(share, unsigned(task.groups));
-  const int outputs = int(least(plan.span, task.outputs - first_output));
-  const int64_t channel = group * task.inputs + edge_index / unsigned(task.taps);
-  const int team = threadIdx.x / plan.lanes, lane = threadIdx.x % plan.lanes;
+// A slot is a basis of the window, or after those the base term, and last the bias.
+KASAM_INLINE int window_slots(int order) { return order < kQuad ? kQuad : kMaxWindow; }
 
-  const auto region = [&](const Table& table) -> T* {
-    if (!table.data) return nullptr;
-    return static_cast<T*>(table.data) + share * plan.part_size +
-           offset_of(table, unravel(edge_index, task.kernel, task.spatial),
-                     group * task.outputs + first_output, task.spatial);
-  };
-  T* const grad_weight = region(task.grad_weight);
-  T* const grad_base = region(task.grad_base);
-  T* const grad_bias = edge_index == 0 ? region(task.grad_bias) : nullptr;
-  for (int output = lane; plan.starts_sums && output < outputs; output += plan.lanes) {
-    for (int64_t row = team; grad_weight && row < task.num_basis; row += kThreads / plan.lanes) {
-      grad_weight[row * task.grad_weight.basis + output * task.grad_weight.output] = 0;
-    }
-    if (grad_base && team == 0) grad_base[output * task.grad_base.output] = 0;
-    if (grad_bias && team == 0) grad_bias[output * task.grad_bias.output] = 0;
+template <class T>
+class RunsBlock {
+ public:
+  KASAM_DEVICE RunsBlock(const Task<T>& task, const RunsPlan& plan) : task(task), plan(plan) {
+    share = blockIdx.x;
+    edge_index = peel(share, unsigned(task.edges));
+    first_output = peel(share, unsigned(plan.spans)) * plan.span;
+    group = peel(share, unsigned(task.groups));
+    outputs = int(least(plan.span, task.outputs - first_output));
+    team = threadIdx.x / plan.lanes;
+    lane = threadIdx.x % plan.lanes;
   }
-  if (!grad_weight && !grad_base && !grad_bias) return;
 
-  const int64_t end_row = least((share + 1) * plan.share, task.rows);
-  for (int64_t first_row = share * plan.share; first_row < end_row; first_row += chunk) {
-    const int count = int(least<int64_t>(chunk, end_row - first_row));
-    const int length = (count * plan.lanes + kThreads - 1) / kThreads;
-    const int teams = (count + length - 1) / length;
-    const auto last_cell = [&](int of) {
-      return cell_of(keys[least((of + 1) * length, count) - 1]);
+  KASAM_DEVICE void run() {
+    if (!task.grad_weight.data && !task.grad_base.data && edge_index > 0) return;
+    if (plan.starts_sums) clear();
+    const int64_t end = least((share + 1) * plan.share, task.rows);
+    for (first_row = share * plan.share; first_row < end; first_row += chunk()) {
+      count = int(least<int64_t>(chunk(), end - first_row));
+      length = (count * plan.lanes + blockDim.x - 1) / blockDim.x;
+      teams = (count + length - 1) / length;
+      for (int level = 0; level < (task.grad_weight.data ? task.num_levels : 1); ++level) {
+        sort_rows(level);
+        for (int tile = 0; tile < outputs; tile += kRunOutputs * plan.lanes) {
+          if (team < teams) walk(task.levels[level], tile + lane);
+          merge_carries(level, tile + lane);
+        }
+      }
+    }
+  }
+
+ private:
+  const Task<T>& task;
+  const RunsPlan& plan;
+  unsigned share, edge_index, group;
+  int64_t first_output, first_row;
+  int outputs, team, lane;
+  int count, length, teams;  // rows in the chunk, rows of a team, and teams that have any
+
+  KASAM_DEVICE int chunk() const { return 1 << plan.chunk_bits; }
+  KASAM_DEVICE int base_slot() const { return window_slots(task.order); }
+  KASAM_DEVICE int bias_slot() const { return base_slot() + 1; }
+
+  // Shared memory holds each row's factors, then what each thread carries, then the keys.
+  KASAM_DEVICE Quad<T>& quad(int row) const { return shared_as<Quad<T>>()[row]; }
+  KASAM_DEVICE T& factor(int slot, int row) const { return shared_as<T>()[slot * chunk() + row]; }
+  KASAM_DEVICE T& carry(int slot, int j, int thread) const {
+    return factor(bias_slot(), (slot * kRunOutputs + j) * blockDim.x + thread);
+  }
+  KASAM_DEVICE unsigned* keys() const {
+    return reinterpret_cast<unsigned*>(&carry(bias_slot() + 1, 0, 0));
+  }
+
+  KASAM_DEVICE int cell_of(unsigned key) const {
+    return int(key >> plan.chunk_bits) - task.margin();
+  }
+  KASAM_DEVICE int last_cell(int of_team) const {
+    return cell_of(keys()[least((of_team + 1) * length, count) - 1]);
+  }
+
+  // This edge's sums for one of the block's outputs; null if they are not wanted.
+  KASAM_DEVICE T* sums_of(const Table& result, int output) const {
+    if (!result.data || (&result == &task.grad_bias && edge_index > 0)) return nullptr;
+    return static_cast<T*>(result.data) + share * plan.part_size +
+           offset_of(result, unravel(edge_index, task.kernel, task.spatial),
+                     group * task.outputs + first_output + output, task.spatial);
+  }
+
+  // A thread's outputs start at `output` and lie `lanes` apart.
+  KASAM_DEVICE void add(T* sums, int64_t stride, int output, const T* values) const {
+    KASAM_UNROLL
+    for (int j = 0; j < kRunOutputs; ++j, sums += plan.lanes * stride) {
+      if (output + j * plan.lanes < outputs) atomicAdd(sums, values[j]);
+    }
+  }
+
+  KASAM_DEVICE void clear() const {
+    KASAM_ROLLED
+    for (int which = 0; which < 3; ++which) {
+      const Table& result = which == 0   ? task.grad_weight
+                            : which == 1 ? task.grad_base
+                                         : task.grad_bias;
+      T* sums = sums_of(result, 0);
+      const int64_t rows = !sums ? 0 : which == 0 ? task.num_basis : 1;
+      for (int64_t row = team; row < rows; row += blockDim.x / plan.lanes) {
+        KASAM_ROLLED
+        for (int output = lane; output < outputs; output += plan.lanes) {
+          sums[row * result.basis + output * result.output] = 0;
+        }
+      }
+    }
+  }
+
+  KASAM_DEVICE void sort_rows(int level) const {
+    const Point edge = unravel(edge_index, task.kernel, task.spatial);
+    const int64_t channel = group * task.inputs + edge.outer;
+    const int padded = 1 << ceil_log2(count);
+    KASAM_ROLLED
+    for (int r = threadIdx.x; r < padded; r += blockDim.x) {
+      keys()[r] = ~0u;
+      if (r >= count) continue;
+      // Padding has a scale of zero.
+      const Input<T> input =
+          read_input(task, unravel(first_row + r, task.output_size, task.spatial), edge, channel);
+      const Located<T> place = locate_value(task, level, channel, input.x);
+      const Window<T> window = bases<0>(task, place, input.scale);
+      keys()[r] = unsigned(place.cell + task.margin()) << plan.chunk_bits | r;
+      quad(r) = {{window.value[0], window.value[1], window.value[2], window.value[3]}};
+      KASAM_UNROLL
+      for (int slot = kQuad; slot < kMaxWindow; ++slot) {
+        if (task.order >= kQuad) factor(slot, r) = window.value[slot];
+      }
+      factor(base_slot(), r) = task.grad_base.data ? input.scale * silu<0>(task, input.x) : 0;
+    }
+    sort_keys(keys(), padded);
+  }
+
+  // Adds the rows of the gradient that the team's share leaves behind, and carries the rest.
+  KASAM_DEVICE void walk(const Level level, int output) const {
+    T* const sums = sums_of(task.grad_weight, output);
+    const unsigned wanted_rows = sums ? level.num_basis : 0;
+    const unsigned* const sorted = keys();
+    const T* const activations = &factor(base_slot(), 0);
+    const int64_t origin =
+        first_row * plan.row_pitch + (group * plan.group_pitch + first_output) * task.y.channel;
+    // Past the end of the outputs, or of the share, the last is read again and not used.
+    unsigned columns[kRunOutputs];
+    KASAM_UNROLL
+    for (int j = 0; j < kRunOutputs; ++j) {
+      columns[j] = least(output + j * plan.lanes, outputs - 1) * unsigned(task.y.channel);
+    }
+
+    T window[kMaxWindow + 1][kRunOutputs] = {}, base[kRunOutputs] = {}, bias[kRunOutputs] = {};
+    const auto accumulate = [](T* totals, T factor, const T* upstream) {
+      KASAM_UNROLL
+      for (int j = 0; j < kRunOutputs; ++j) totals[j] += factor * upstream[j];
     };
-
-    for (int index = 0; index < (grad_weight ? task.num_levels : 1); ++index) {
-      const Level level = task.levels[index];
-      const int padded = 1 << ceil_log2(count);
-      KASAM_ROLLED
-      for (int r = threadIdx.x; r < padded; r += kThreads) {
-        keys[r] = ~0u;
-        if (r >= count) continue;
-        const Input<T> input =
-            read_input(task, unravel(first_row + r, task.output_size, task.spatial),
-                       unravel(edge_index, task.kernel, task.spatial), channel);
-        const Located<T> place = locate_value(task, index, channel, input.x);
-        const Window<T> window = bases<0>(task, place, input.scale);
-        keys[r] = unsigned(place.cell + task.margin()) << plan.chunk_bits | r;
+    const int end = least((team + 1) * length, count);
+    int cell = cell_of(sorted[team * length]);
+    KASAM_ROLLED
+    for (int position = team * length; position < end; position += kRunLookahead) {
+      unsigned ahead[kRunLookahead];
+      T upstream[kRunLookahead][kRunOutputs];
+      with_elements<T>(task.y, [&](const auto* data) {
         KASAM_UNROLL
-        for (int j = 0; j < kMaxWindow; ++j) {
-          if (j <= task.order) factors[j * chunk + r] = input.present ? window.value[j] : 0;
-        }
-        factors[base_slot * chunk + r] = grad_base ? input.scale * silu<0>(task, input.x) : 0;
-      }
-      sort_keys(keys, padded);
-
-      for (int tile = 0; tile < outputs; tile += kRunOutputs * plan.lanes) {
-        const auto output = [&](int j) { return tile + lane + j * plan.lanes; };
-        const auto add = [&](T* target, int64_t stride, const T* values) {
+        for (int a = 0; a < kRunLookahead; ++a) {
+          ahead[a] = sorted[least(position + a, end - 1)];
+          const auto* row = data + origin + (ahead[a] & (chunk() - 1)) * plan.row_pitch;
           KASAM_UNROLL
-          for (int j = 0; j < kRunOutputs; ++j) {
-            if (output(j) < outputs) atomicAdd(target + output(j) * stride, values[j]);
-          }
-        };
-        const auto add_basis = [&](int basis, const T* values) {
-          const int row = weight_row(task, level, basis);
-          if (row < 0 || !grad_weight) return;
-          add(grad_weight + row * task.grad_weight.basis, task.grad_weight.output, values);
-        };
-
-        if (team < teams) {
-          T window[kMaxWindow][kRunOutputs] = {}, base[kRunOutputs] = {}, bias[kRunOutputs] = {};
-          const int end = least((team + 1) * length, count);
-          const int64_t origin = first_row * plan.row_pitch +
-                                 (group * plan.group_pitch + first_output) * task.y.channel;
-          int cell = cell_of(keys[team * length]);
-          KASAM_ROLLED
-          for (int position = team * length; position < end; position += kRunLookahead) {
-            unsigned ahead[kRunLookahead];
-            T upstream[kRunLookahead][kRunOutputs];
-            with_elements<T>(task.y, [&](const auto* data) {
-              KASAM_UNROLL
-              for (int a = 0; a < kRunLookahead; ++a) {
-                // Past the end of the list or of the outputs, the last is read again and unused.
-                ahead[a] = keys[least(position + a, end - 1)];
-                const auto* row = data + origin + (ahead[a] & (chunk - 1)) * plan.row_pitch;
-                KASAM_UNROLL
-                for (int j = 0; j < kRunOutputs; ++j) {
-                  upstream[a][j] = T(row[least(output(j), outputs - 1) * task.y.channel]);
-                }
-              }
-            });
-            KASAM_UNROLL
-            for (int a = 0; a < kRunLookahead; ++a) {
-              if (position + a >= end) break;
-              const int r = ahead[a] & (chunk - 1), reached = cell_of(ahead[a]);
-              KASAM_ROLLED
-              for (const int stop = least(reached, cell + task.order + 1); cell < stop; ++cell) {
-                add_basis(cell, window[0]);
-                KASAM_UNROLL
-                for (int s = 0; s < kMaxWindow; ++s) {
-                  KASAM_UNROLL
-                  for (int j = 0; j < kRunOutputs; ++j) {
-                    window[s][j] = s + 1 < kMaxWindow ? window[(s + 1) % kMaxWindow][j] : 0;
-                  }
-                }
-              }
-              cell = reached;
-              KASAM_UNROLL
-              for (int s = 0; s < kMaxWindow; ++s) {
-                if (s > task.order) break;
-                const T factor = factors[s * chunk + r];
-                KASAM_UNROLL
-                for (int j = 0; j < kRunOutputs; ++j) window[s][j] += factor * upstream[a][j];
-              }
-              const T activation = factors[base_slot * chunk + r];
-              KASAM_UNROLL
-              for (int j = 0; j < kRunOutputs; ++j) {
-                base[j] += activation * upstream[a][j];
-                bias[j] += upstream[a][j];
-              }
-            }
+          for (int j = 0; j < kRunOutputs; ++j) upstream[a][j] = T(row[columns[j]]);
+        }
+      });
+      KASAM_UNROLL
+      for (int a = 0; a < kRunLookahead; ++a) {
+        if (position + a >= end) break;
+        const int r = ahead[a] & (chunk() - 1), reached = cell_of(ahead[a]);
+        KASAM_ROLLED
+        for (const int stop = least(reached, cell + task.order + 1); cell < stop; ++cell) {
+          // Only carries reach past the last cell, where a periodic spline wraps.
+          if (unsigned(cell) < wanted_rows) {
+            add(sums + (level.first_row + cell) * task.grad_weight.basis, task.grad_weight.output,
+                output, window[0]);
           }
           KASAM_UNROLL
-          for (int j = 0; j < kRunOutputs; ++j) {
-            KASAM_UNROLL
-            for (int s = 0; s < kMaxWindow; ++s) {
-              if (s <= task.order) carry(s, j, threadIdx.x) = window[s][j];
-            }
-            carry(base_slot, j, threadIdx.x) = base[j];
-            carry(bias_slot, j, threadIdx.x) = bias[j];
+          for (int index = 0; index < kMaxWindow * kRunOutputs; ++index) {
+            const int slot = index / kRunOutputs, j = index % kRunOutputs;
+            window[slot][j] = window[slot + 1][j];
           }
         }
-
-        // The teams' last windows overlap. The first team to reach a row adds them all up for it.
-        // A periodic spline's rows come round again, each time after a barrier.
-        const bool periodic = task.extrapolation == Extrapolation::kPeriodic;
-        for (int lap = 0; lap <= (periodic ? (level.cells - 1 + task.order) / level.cells : 0);
-             ++lap) {
-          __syncthreads();
-          KASAM_ROLLED
-          for (int slot = 0; team < teams && slot <= bias_slot; ++slot) {
-            const bool is_basis = slot < base_slot;
-            const int basis = last_cell(team) + slot;
-            const bool owns =
-                is_basis ? (team == 0 || basis > last_cell(team - 1) + task.order) &&
-                               (!periodic || basis / level.cells == lap)
-                         : team == (slot == base_slot ? 0 : teams - 1) && index == 0 && lap == 0;
-            if (!owns) continue;
-            T sums[kRunOutputs] = {};
-            KASAM_ROLLED
-            for (int other = is_basis ? team : 0; other < teams; ++other) {
-              const int from = is_basis ? basis - last_cell(other) : slot;
-              if (from < 0) break;
-              KASAM_UNROLL
-              for (int j = 0; j < kRunOutputs; ++j) {
-                sums[j] += carry(from, j, other * plan.lanes + lane);
-              }
-            }
-            if (is_basis) {
-              add_basis(basis, sums);
-            } else if (T* target = slot == base_slot ? grad_base : grad_bias) {
-              add(target, (slot == base_slot ? task.grad_base : task.grad_bias).output, sums);
-            }
+        cell = reached;
+        const Quad<T> first = quad(r);
+        KASAM_UNROLL
+        for (int slot = 0; slot < kQuad; ++slot) {
+          accumulate(window[slot], first.value[slot], upstream[a]);
+        }
+        if (task.order >= kQuad) {
+          KASAM_UNROLL
+          for (int slot = kQuad; slot < kMaxWindow; ++slot) {
+            accumulate(window[slot], factor(slot, r), upstream[a]);
           }
         }
-        __syncthreads();
+        accumulate(base, activations[r], upstream[a]);
+        accumulate(bias, 1, upstream[a]);
       }
     }
+
+    KASAM_UNROLL
+    for (int j = 0; j < kRunOutputs; ++j) {
+      KASAM_UNROLL
+      for (int slot = 0; slot < kMaxWindow; ++slot) {
+        if (slot <= task.order) carry(slot, j, threadIdx.x) = window[slot][j];
+      }
+      carry(base_slot(), j, threadIdx.x) = base[j];
+      carry(bias_slot(), j, threadIdx.x) = bias[j];
+    }
   }
+
+  // Adds up the carries of the teams from `first` on, for as long as `slot_of` gives a slot.
+  template <class SlotOf>
+  KASAM_DEVICE void add_carries(const Table& result, int row, int output, int first,
+                                SlotOf slot_of) const {
+    T* sums = sums_of(result, output);
+    if (!sums || row < 0) return;
+    T totals[kRunOutputs] = {};
+    KASAM_ROLLED
+    for (int other = first, slot; other < teams && (slot = slot_of(other)) >= 0; ++other) {
+      KASAM_UNROLL
+      for (int j = 0; j < kRunOutputs; ++j) totals[j] += carry(slot, j, other * plan.lanes + lane);
+    }
+    add(sums + row * result.basis, result.output, output, totals);
+  }
+
+  // The teams' last windows overlap, and the first team to reach a row adds them all up for it. A
+  // periodic spline's rows come round again, each time after a barrier.
+  KASAM_DEVICE void merge_carries(int index, int output) const {
+    const Level level = task.levels[index];
+    const bool periodic = task.extrapolation == Extrapolation::kPeriodic;
+    const int laps = periodic ? (level.cells - 1 + task.order) / level.cells + 1 : 1;
+    for (int lap = 0; lap < laps; ++lap) {
+      __syncthreads();
+      if (team >= teams) continue;
+      const int cell = last_cell(team);
+      const int unclaimed = team == 0 ? cell : last_cell(team - 1) + task.order + 1;
+      KASAM_ROLLED
+      for (int basis = cell + task.order; basis >= cell && basis >= unclaimed; --basis) {
+        if (periodic && basis / level.cells != lap) continue;
+        add_carries(task.grad_weight, weight_row(task, level, basis), output, team,
+                    [&](int other) { return basis - last_cell(other); });
+      }
+    }
+    if (index == 0 && team == 0) {
+      add_carries(task.grad_base, 0, output, 0, [&](int) { return base_slot(); });
+    }
+    if (index == 0 && team == teams - 1) {
+      add_carries(task.grad_bias, 0, output, 0, [&](int) { return bias_slot(); });
+    }
+    __syncthreads();
+  }
+};
+
+// The upstream gradient has evenly spaced rows, and a stride of 0 or 1 along a group's outputs.
+template <class T>
+__global__ void __launch_bounds__(kRunThreads<T>, 1)
+    sorted_runs(const __grid_constant__ Task<T> task, const __grid_constant__ RunsPlan plan) {
+  RunsBlock<T>(task, plan).run();
 }
 
 template <class T>
 RunsPlan plan_sorted_runs(const Queue& queue, const Task<T>& task) {
   RunsPlan plan = {};
+  // Every chunk adds to most of the K rows of the gradient, so a large K wants long chunks.
+  plan.chunk_bits = std::min(
+      {task.num_basis > 128 ? 12 : 11, ceil_log2(task.rows), 32 - ceil_log2(task.staged_rows())});
+  const auto threads = [&] { return plan.chunk_bits > 11 ? kRunThreads<T> : kThreads; };
   const auto bytes = [&] {
-    const int64_t chunk = int64_t{1} << plan.chunk_bits, slots = task.order + 2;
-    return (slots * chunk + (slots + 1) * kRunOutputs * kThreads) * int64_t(sizeof(T)) + chunk * 4;
+    const int64_t chunk = int64_t{1} << plan.chunk_bits, slots = window_slots(task.order) + 1;
+    return (slots * chunk + (slots + 1) * kRunOutputs * threads()) * int64_t(sizeof(T)) + chunk * 4;
   };
-  plan.chunk_bits =
-      std::min({kMaxChunkBits, ceil_log2(task.rows), 32 - ceil_log2(task.staged_rows())});
   while (plan.chunk_bits > 0 && bytes() > queue.shared_limit) --plan.chunk_bits;
   plan.lanes = int(std::min<int64_t>(ceil_pow2(ceil_div(task.outputs, kRunOutputs)), kWarp));
 
   // Blocks for the rows need copies of the result, and blocks for the outputs repeat the sort.
   // Several waves of blocks keep the last, partial one short.
-  const int64_t wanted = 4 * resident_blocks(queue, bytes(), sizeof(T) == 4 ? 2 : 1);
+  const int64_t wanted = 4 * resident_blocks(queue, bytes(), kRunThreads<T> / threads());
   const int64_t columns = task.edges * task.groups, chunk = int64_t{1} << plan.chunk_bits;
   const int64_t shares = within(ceil_div(wanted, columns), 1, affordable_copies(queue, task));
   plan.share = ceil_div(ceil_div(task.rows, chunk), shares) * chunk;
@@ -253,7 +328,7 @@ RunsPlan plan_sorted_runs(const Queue& queue, const Task<T>& task) {
   const int64_t tile = kRunOutputs * plan.lanes, tiles = ceil_div(task.outputs, tile);
   plan.span = within(ceil_div(tiles, ceil_div(wanted, columns * plan.shares)), 1, 1 << 16) * tile;
   plan.spans = ceil_div(task.outputs, plan.span);
-  plan.shape = {columns * plan.spans * plan.shares, kThreads, bytes()};
+  plan.shape = {columns * plan.spans * plan.shares, threads(), bytes()};
   plan.starts_sums = true;
   return plan;
 }

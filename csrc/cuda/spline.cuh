@@ -125,17 +125,24 @@ KASAM_DEVICE Window<T> bases(const Task<T>& task, const Located<T>& place, T sca
 
 template <int Next, class T>
 KASAM_DEVICE Window<T> bases(const Task<T>& task, const Located<T>& place, T scale) {
+  // The input gradient has no registers to spare for this shortcut.
+  if (!Next && task.order == kPlainOrder && task.derivative == 0) {
+    return bases<Next, true>(task, place, scale, task.extrapolation);
+  }
   return bases<Next, false>(task, place, scale, task.extrapolation);
 }
 
 template <int Next, bool Plain = false, class T>
 KASAM_DEVICE T silu(const Task<T>& task, T x) {
   // exp underflows even float64 here.
-  const T mirrored = fmax(-fabs(x), T(-750)), growth = exp(mirrored);
+  const T mirrored = fmax(-fabs(x), T(-750));
   T sigmoid;
   if constexpr (sizeof(T) == 4) {
-    sigmoid = __fdividef(growth, 1 + growth);  // within 2 ulp for a divisor from 1 to 2
+    // The quick forms lose accuracy only as the result vanishes.
+    const float growth = __expf(mirrored);
+    sigmoid = __fdividef(growth, 1 + growth);
   } else {
+    const double growth = exp(mirrored);
     sigmoid = growth / (1 + growth);
   }
   if (Plain) __builtin_assume(task.silu[Next].order == Next);

@@ -6,6 +6,8 @@
 
 #include <cuda_runtime.h>
 
+#include <stdexcept>
+
 #include "basis.h"
 #include "problem.h"
 
@@ -87,6 +89,10 @@ struct Task : Problem {
       stride[index] = axis.stride;
     }
     edges = inputs * taps;
+    // Offsets and rows take 64 bits, but registers are too scarce to count edges in them too.
+    if (groups * edges > INT32_MAX) {
+      throw std::invalid_argument("the CUDA kernels take fewer than 2^31 channels times taps");
+    }
 
     range_in_float = make_grid<float, T>(lo, hi, 1);
     range = make_grid<double, T>(lo, hi, 1);

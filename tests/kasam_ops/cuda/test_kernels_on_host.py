@@ -203,3 +203,9 @@ def test_a_failed_launch_raises_and_the_next_call_works(card):
         check(Case(), "cuda")
     card.configure()
     check(Case(), "cuda")
+
+
+def test_too_many_channels_are_refused(card):
+    x, weight = torch.zeros(()).expand(1, 2**31), torch.zeros(()).expand(2**31, 8, 1)
+    with kasam_ops.use_backend("cuda"), pytest.raises(RuntimeError, match="fewer than 2"):
+        kasam_ops.spline_linear(x, weight)

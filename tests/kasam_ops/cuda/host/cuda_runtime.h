@@ -13,6 +13,7 @@
 #define __shared__
 #define __grid_constant__
 #define __forceinline__ inline
+#define __expf expf
 #define __launch_bounds__(...)
 #define __builtin_assume(condition) fake::require(condition, "an assumption is false: " #condition)
 
