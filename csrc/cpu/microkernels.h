@@ -1,6 +1,7 @@
-// The inner loops of the wide path: vector lanes run over a tile's columns.
+// The wide path's inner loops that take rows in their own order. Lanes run over a tile's columns.
 //
-// `Taps` is the number of taps where that is worth fixing, for cubic splines, and otherwise 0.
+// `Taps` and `Base` fix the entries' form for one level of cubic splines. With Taps = 0 it is read
+// at run time.
 #pragma once
 
 #include "slab.h"
@@ -9,9 +10,10 @@ namespace kasam::cpu {
 namespace {
 
 // y[r] = start[r * start_stride] + the sum of row `rows.begin + r`'s entries times their slab rows.
-template <int Vectors, int Taps>
-void forward_tile(const Entries& entries, const Slab& slab, int64_t features, Range rows,
-                  const Real* start, int64_t start_stride, Real* y) {
+template <int Vectors, int Taps, bool Base>
+__attribute__((noinline)) void forward_tile(const Entries& entries, const Slab& slab,
+                                            int64_t features, Range rows, const Real* start,
+                                            int64_t start_stride, Real* y) {
   // Enough rows at once to keep eight sums in flight.
   constexpr int kFit = kRegisters * 3 / 4 / Vectors;
   constexpr int kRows = std::min(kLanes, Vectors == 1 && kFit >= 8 ? 8
@@ -20,7 +22,7 @@ void forward_tile(const Entries& entries, const Slab& slab, int64_t features, Ra
                                                                    : 1);
   constexpr int kStride = Vectors * kLanes;
   const int taps = Taps ? Taps : entries.taps, levels = Taps ? 1 : entries.levels;
-  const bool has_base = entries.has_base;
+  const bool has_base = Taps ? Base : entries.has_base;
   const int64_t feature_stride = slab.feature_rows * kStride;
   const int32_t* all_starts = slab.starts(entries);
 
@@ -40,6 +42,12 @@ void forward_tile(const Entries& entries, const Slab& slab, int64_t features, Ra
     const Real* values = entries.values + row / kLanes * entries.values_stride + row % kLanes;
     const Real *weights = slab.data, *base = slab.base;
     for (int64_t feature = 0; feature < features; ++feature, weights += feature_stride) {
+      // The base term goes first, because its loads need not wait for the cell.
+      if (has_base) {
+        KASAM_UNROLL
+        for (int r = 0; r < kRows; ++r) add(r, values[levels * taps * kLanes + r], base);
+        base += kStride;
+      }
       for (int level = 0; level < levels; ++level, starts += kLanes, values += taps * kLanes) {
         const Real* unit = Taps ? weights : weights + int64_t(slab.level_rows[level]) * kStride;
         const Real* windows[kRows];
@@ -52,11 +60,7 @@ void forward_tile(const Entries& entries, const Slab& slab, int64_t features, Ra
             add(r, values[tap * kLanes + r], windows[r] + tap * kStride);
         }
       }
-      if (has_base) {
-        KASAM_UNROLL
-        for (int r = 0; r < kRows; ++r) add(r, values[r], base);
-        values += kLanes, base += kStride;
-      }
+      values += has_base * kLanes;
     }
     KASAM_UNROLL
     for (int r = 0; r < kRows; ++r) {
@@ -66,16 +70,29 @@ void forward_tile(const Entries& entries, const Slab& slab, int64_t features, Ra
   }
 }
 
+// Calls body(vectors, taps, base) with the template arguments that fit a tile and its entries.
+template <int CubicTaps, class Body>
+KASAM_INLINE void with_form(const ColumnTile& tile, const Entries& entries, Body body) {
+  with_constant<1, kTileVectors>(tile.vectors, [&](auto vectors) KASAM_LAMBDA {
+    constexpr std::integral_constant<int, CubicTaps> kTaps;
+    if (entries.taps != CubicTaps || entries.levels != 1)
+      return body(vectors, std::integral_constant<int, 0>{}, std::false_type{});
+    entries.has_base ? body(vectors, kTaps, std::true_type{})
+                     : body(vectors, kTaps, std::false_type{});
+  });
+}
+
 constexpr int kMostBlockFeatures = 64;
 
 // out[feature][row] += the sum of the entry's values times the dots of their slab rows with
 // grad[row].
-template <int Vectors, int Taps>
-void input_gradient_tile(const Entries& entries, const Slab& slab, int64_t features, int64_t rows,
-                         const Real* grad, Tile out) {
+template <int Vectors, int Taps, bool Base>
+__attribute__((noinline)) void input_gradient_tile(const Entries& entries, const Slab& slab,
+                                                   int64_t features, int64_t rows, const Real* grad,
+                                                   Tile out) {
   constexpr int kStride = Vectors * kLanes;
   const int taps = Taps ? Taps : entries.taps, levels = Taps ? 1 : entries.levels;
-  const bool has_base = entries.has_base;
+  const bool has_base = Taps ? Base : entries.has_base;
   const int64_t feature_stride = slab.feature_rows * kStride;
   const int32_t* all_starts = slab.starts(entries);
   Vec partial[kMostBlockFeatures][kLanes];
@@ -98,6 +115,7 @@ void input_gradient_tile(const Entries& entries, const Slab& slab, int64_t featu
       const Real *weights = slab.data, *base = slab.base;
       for (int64_t feature = 0; feature < features; ++feature, weights += feature_stride) {
         Vec sum = {};
+        if (has_base) sum = values[levels * taps * kLanes] * dot(base), base += kStride;
         for (int level = 0; level < levels; ++level, starts += kLanes, values += taps * kLanes) {
           const Real* window =
               weights + int64_t((Taps ? 0 : slab.level_rows[level]) + *starts) * kStride;
@@ -105,10 +123,7 @@ void input_gradient_tile(const Entries& entries, const Slab& slab, int64_t featu
           for (int tap = 0; tap < taps; ++tap)
             sum += values[tap * kLanes] * dot(window + tap * kStride);
         }
-        if (has_base) {
-          sum += *values * dot(base);
-          values += kLanes, base += kStride;
-        }
+        values += has_base * kLanes;
         partial[feature][lane] = sum;
       }
     }
@@ -149,117 +164,6 @@ void scatter_gradient_tile(const Entries& entries, const Slab& slab, int64_t fea
         values += kLanes, base += kStride;
       }
     }
-  }
-}
-
-// The rows of one unit in the order of their cells.
-struct SortedRows {
-  struct Row {
-    uint32_t index, entry;  // entry: its place among the unit's values
-  };
-  struct Run {
-    int32_t cell, end;
-  };
-  Row* rows;
-  Run* runs;
-  int32_t num_runs;
-
-  // A counting sort. `counts` has room for kLanes counters a cell: where the rows are many, each
-  // lane has its own, since updates of one counter wait for each other.
-  void sort(const Entries& entries, int64_t unit, int64_t count, int32_t cells, int32_t* counts) {
-    count >= 2 * kLanes* cells ? sort_with<kLanes>(entries, unit, count, cells, counts)
-                               : sort_with<1>(entries, unit, count, cells, counts);
-  }
-
- private:
-  template <int Counters>
-  void sort_with(const Entries& entries, int64_t unit, int64_t count, int32_t cells,
-                 int32_t* __restrict counts) {
-    const auto for_rows = [&](auto body) KASAM_LAMBDA {
-      const int32_t* keys = entries.cells + unit * kLanes;
-      const int64_t cells_stride = entries.cells_stride;
-      const auto values_stride = uint32_t(entries.values_stride);
-      uint32_t row = 0, entry = 0;
-      const auto visit = [&](uint32_t lane) KASAM_LAMBDA {
-        body(counts[int64_t(keys[lane]) * Counters + lane % Counters],
-             Row{row + lane, entry + lane});
-      };
-      for (; row + kLanes <= count; row += kLanes, entry += values_stride, keys += cells_stride) {
-        KASAM_UNROLL
-        for (uint32_t lane = 0; lane < kLanes; ++lane) visit(lane);
-      }
-      for (uint32_t lane = 0; row + lane < count; ++lane) visit(lane);
-    };
-    std::fill_n(counts, cells * Counters, 0);
-    for_rows([&](int32_t& counter, Row) KASAM_LAMBDA { ++counter; });
-    int32_t found = 0;
-    for (int32_t cell = 0, end = 0; cell < cells; ++cell) {
-      const int32_t begin = end;
-      KASAM_UNROLL
-      for (int at = 0; at < Counters; ++at) end += std::exchange(counts[cell * Counters + at], end);
-      runs[found] = {cell, end};
-      found += end > begin;
-    }
-    num_runs = found;
-    Row* __restrict out = rows;
-    for_rows([&](int32_t& counter, Row row) KASAM_LAMBDA { out[counter++] = row; });
-  }
-};
-
-// Adds a run's values times its rows of `grad` to `window`, and to `base` for the tap after the
-// last if `Base`, with every sum in a register.
-template <int Taps, bool Base, int Vectors>
-KASAM_INLINE void add_run(const SortedRows::Row* row, const SortedRows::Row* end,
-                          const Real* values, const Real* grad, int64_t stride, Real* window,
-                          Real* base) {
-  Vec sums[Taps + Base][Vectors];
-  const auto place = [&](int tap, int v) KASAM_LAMBDA {
-    return (tap < Taps ? window + tap * stride : base) + v * kLanes;
-  };
-  KASAM_UNROLL
-  for (int tap = 0; tap < Taps + Base; ++tap) {
-    KASAM_UNROLL
-    for (int v = 0; v < Vectors; ++v) sums[tap][v] = load(place(tap, v));
-  }
-  do {
-    Vec upstream[Vectors];
-    const Real *from = grad + row->index * stride, *factors = values + row->entry;
-    KASAM_UNROLL
-    for (int v = 0; v < Vectors; ++v) upstream[v] = load(from + v * kLanes);
-    KASAM_UNROLL
-    for (int tap = 0; tap < Taps + Base; ++tap) {
-      KASAM_UNROLL
-      for (int v = 0; v < Vectors; ++v) sums[tap][v] += factors[tap * kLanes] * upstream[v];
-    }
-  } while (++row < end);
-  KASAM_UNROLL
-  for (int tap = 0; tap < Taps + Base; ++tap) {
-    KASAM_UNROLL
-    for (int v = 0; v < Vectors; ++v) store(place(tap, v), sums[tap][v]);
-  }
-}
-
-template <int Taps, bool Base>
-void sorted_gradient_tile(const SortedRows& sorted, const Real* values, const Real* grad,
-                          int64_t stride, Real* unit, Real* base) {
-  constexpr int kFit = (kRegisters - 1) / (Taps + Base + 1);
-  constexpr int kVectors = kFit >= 4 ? 4 : kFit >= 2 ? 2 : 1;
-  const SortedRows::Row* begin = sorted.rows;
-  for (int32_t run = 0; run < sorted.num_runs; ++run) {
-    const SortedRows::Row* end = sorted.rows + sorted.runs[run].end;
-    Real* window = unit + sorted.runs[run].cell * stride;
-    int64_t at = 0;
-    const auto sweep = [&](auto vectors) KASAM_LAMBDA {
-      for (constexpr int kStep = decltype(vectors)::value * kLanes; at + kStep <= stride;
-           at += kStep) {
-        add_run<Taps, Base, decltype(vectors)::value>(begin, end, values, grad + at, stride,
-                                                      window + at, base + at);
-      }
-    };
-    if constexpr (kVectors >= 4) sweep(std::integral_constant<int, 4>{});
-    if constexpr (kVectors >= 2) sweep(std::integral_constant<int, 2>{});
-    sweep(std::integral_constant<int, 1>{});
-    begin = end;
   }
 }
 

@@ -3,8 +3,8 @@
 
 #include <optional>
 
-#include "blocking.h"
 #include "parameter_sums.h"
+#include "sorted.h"
 
 namespace kasam::cpu {
 namespace {
@@ -20,11 +20,9 @@ class InputGradient {
   void add(const Patch& patch, const ColumnTile& tile, Range features, int64_t rows,
            const Real* grad, Tile out) const {
     slab_.read(entries, patch, tile, features, rows);
-    const bool cubic = entries.taps == 3 && entries.levels == 1;
-    with_constant<1, kTileVectors>(tile.vectors, [&](auto vectors) KASAM_LAMBDA {
-      constexpr int kVectors = decltype(vectors)::value;
-      (cubic ? input_gradient_tile<kVectors, 3>
-             : input_gradient_tile<kVectors, 0>)(entries, slab_, features.size(), rows, grad, out);
+    with_form<3>(tile, entries, [&](auto vectors, auto taps, auto base) KASAM_LAMBDA {
+      input_gradient_tile<vectors(), taps(), base()>(entries, slab_, features.size(), rows, grad,
+                                                     out);
     });
   }
 
@@ -41,30 +39,21 @@ class WeightGradient {
   WeightGradient(Scratch& scratch, const Problem& problem, const Blocking& block)
       : entries(scratch, problem, block.features, block.rows, problem.derivative,
                 problem.grad_base.data, false),
-        problem_(problem),
+
         slab_(scratch, problem, block.features, block.rows, block.width) {
-    if (slab_.gathered || block.rows * problem.num_levels < problem.num_basis) return;
-    sorted_ = scratch.take<SortedRows>(block.features * problem.num_levels);
-    for (int64_t unit = 0; unit < block.features * problem.num_levels; ++unit) {
-      const int64_t runs = reach_of(problem, problem.levels[unit % problem.num_levels]).cells;
-      sorted_[unit] = {scratch.take<SortedRows::Row>(block.rows),
-                       scratch.take<SortedRows::Run>(runs), 0};
-    }
-    counts_ = scratch.take<int32_t>(slab_.feature_rows * kLanes);
+    if (!slab_.gathered && block.rows * problem.num_levels >= problem.num_basis)
+      sorted_.emplace(scratch, problem, block, entries, slab_);
   }
 
   void sort(int64_t features, int64_t rows) const {
-    for (int64_t unit = 0; sorted_ && unit < features * entries.levels; ++unit) {
-      const Reach reach = reach_of(problem_, problem_.levels[unit % entries.levels]);
-      sorted_[unit].sort(entries, unit, rows, reach.cells, counts_);
-    }
+    if (sorted_) sorted_->sort(features, rows);
   }
 
   void add(const Patch& patch, const ColumnTile& tile, Range features, int64_t rows,
            const Real* grad, const Table& to_weight, const Table& to_base, Write how) const {
     slab_.clear(tile, features);
     if (sorted_) {
-      add_sorted(tile.stride(), features.size(), grad);
+      sorted_->add_gradient(features.size(), grad, tile.stride());
     } else {
       with_constant<1, kTileVectors>(tile.vectors, [&](auto vectors) KASAM_LAMBDA {
         scatter_gradient_tile<decltype(vectors)::value>(entries, slab_, features.size(), rows,
@@ -77,33 +66,8 @@ class WeightGradient {
   const Entries entries;
 
  private:
-  void add_sorted(int64_t stride, int64_t features, const Real* grad) const {
-    with_constant<1, kMaxOrder + 1>(entries.taps, [&](auto taps) KASAM_LAMBDA {
-      constexpr int kTaps = decltype(taps)::value;
-      for (int64_t feature = 0, unit = 0; feature < features; ++feature) {
-        for (int level = 0; level < entries.levels; ++level, ++unit) {
-          const bool with_base = entries.has_base && level == entries.levels - 1;
-          (with_base
-               ? sorted_gradient_tile<kTaps, true>
-               : sorted_gradient_tile<kTaps, false>)(sorted_[unit],
-                                                     entries.values +
-                                                         (feature * entries.per_feature() +
-                                                          level * kTaps) *
-                                                             kLanes,
-                                                     grad, stride,
-                                                     slab_.data + (feature * slab_.feature_rows +
-                                                                   slab_.level_rows[level]) *
-                                                                      stride,
-                                                     slab_.base + feature * stride);
-        }
-      }
-    });
-  }
-
-  const Problem& problem_;
   const Slab slab_;
-  SortedRows* sorted_ = nullptr;
-  int32_t* counts_ = nullptr;
+  std::optional<SortedBlock> sorted_;
 };
 
 // The gradient of y, or a copy of part of it that starts at offset `origin`.

@@ -24,7 +24,6 @@ void forward_patch(const Problem& problem, const Patch& patch, Range all_rows, i
                         problem.base.data, false);
   const Slab slab(scratch, problem, block.features, block.rows, block.width);
   Real* y = scratch.take<Real>(block.tiles() * block.tile_size());
-  const bool cubic = entries.taps == 4 && entries.levels == 1;
 
   const auto add_features = [&](Range rows, Range columns, Range features) {
     for_tiles(columns, outputs, [&](int64_t index, const ColumnTile& tile) {
@@ -39,12 +38,10 @@ void forward_patch(const Problem& problem, const Patch& patch, Range all_rows, i
       const bool last = features.end == problem.inputs;
       for_blocks({0, rows.size()}, last ? kRowsInL1 : rows.size(), [&](Range part) {
         Real* sums = first && last ? y : y + index * block.tile_size() + part.begin * tile.stride();
-        with_constant<1, kTileVectors>(tile.vectors, [&](auto vectors) KASAM_LAMBDA {
-          constexpr int kVectors = decltype(vectors)::value;
-          (cubic ? forward_tile<kVectors, 4>
-                 : forward_tile<kVectors, 0>)(entries, slab, features.size(), part,
-                                              first ? start : sums, first ? 0 : tile.stride(),
-                                              sums);
+        with_form<4>(tile, entries, [&](auto vectors, auto taps, auto base) KASAM_LAMBDA {
+          forward_tile<vectors(), taps(), base()>(entries, slab, features.size(), part,
+                                                  first ? start : sums, first ? 0 : tile.stride(),
+                                                  sums);
         });
         if (last) finish(part + rows.begin, tile, Tile{sums, tile.stride(), 1});
       });
