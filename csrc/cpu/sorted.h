@@ -67,7 +67,7 @@ struct SortedRows {
     const Real* values =
         entries.values +
         (unit / entries.levels * entries.per_feature() + level * entries.taps) * kLanes;
-    Vector<Bits> indices;
+    Vector<Bits> indices = {};
     for (int lane = 0; lane < kLanes; ++lane) indices[lane] = lane;
     Real* __restrict out = &rows->index;
     for_vectors([&](const int32_t* keys, int lanes) KASAM_LAMBDA {
