@@ -9,6 +9,7 @@ from kasam.layers.sam import SAM
 from kasam.models.correction import LocalCorrection
 from kasam.models.kasam import KASAM
 from kasam.rehearsal import AwayFrom, PseudoRehearsal, UniformSampler
+from kasam.sparsity import sparsity_loss
 from kasam.tools.curves import curves, edge_strengths
 from kasam.tools.fit_range import fit_range
 from kasam.tools.out_of_range import out_of_range
@@ -47,4 +48,5 @@ __all__ = [
     "prune",
     "refine",
     "replace_linear",
+    "sparsity_loss",
 ]

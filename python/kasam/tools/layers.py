@@ -9,12 +9,12 @@ from kasam_ops import per_feature
 from kasam_ops.torch_internals import are_plain
 
 
-def spline_layers(module: nn.Module) -> dict[str, SplineLayer]:
+def spline_layers(module: nn.Module, optional: bool = False) -> dict[str, SplineLayer]:
     """The spline layers by name, each once. A module that is itself a layer has the name ""."""
     if not isinstance(module, nn.Module):
         raise TypeError(f"module must be an nn.Module, got {type(module).__name__}")
     layers = {name: each for name, each in module.named_modules() if isinstance(each, SplineLayer)}
-    if not layers:
+    if not layers and not optional:
         raise ValueError(f"{type(module).__name__} has no spline layer")
     return layers
 
