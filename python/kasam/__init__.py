@@ -7,6 +7,7 @@ from kasam.layers.conv import SplineConv1d, SplineConv2d, SplineConv3d
 from kasam.layers.linear import SplineLinear
 from kasam.layers.sam import SAM
 from kasam.models.correction import LocalCorrection
+from kasam.models.kara import KARA
 from kasam.models.kasam import KASAM
 from kasam.rehearsal import AwayFrom, PseudoRehearsal, UniformSampler
 from kasam.sparsity import sparsity_loss
@@ -24,6 +25,7 @@ LA = SplineLinear
 SILA = SplineConv2d
 
 __all__ = [
+    "KARA",
     "KASAM",
     "LA",
     "SAM",

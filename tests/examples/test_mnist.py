@@ -1,10 +1,10 @@
 import re
 import runpy
-import struct
 from pathlib import Path
 
 import pytest
-import torch
+
+from idx_files import write_stripes
 
 ROOT = Path(__file__).resolve().parents[2]
 SHARED = ROOT.parent / "shared" / "data" / "mnist"
@@ -13,17 +13,6 @@ main = runpy.run_path(str(ROOT / "examples" / "mnist.py"))["main"]
 
 def final_accuracy(output):
     return float(re.findall(r"test accuracy ([\d.]+)%", output)[-1])
-
-
-def write_stripes(folder):
-    """Noise, with the row of each image's label lit."""
-    for prefix, count in (("train", 300), ("t10k", 50)):
-        labels = torch.randint(10, (count,))
-        images = torch.randint(64, (count, 28, 28))
-        images[torch.arange(count), labels] = 255
-        for name, array in (("images-idx3", images), ("labels-idx1", labels)):
-            header = struct.pack(f">HBB{array.dim()}I", 0, 8, array.dim(), *array.shape)
-            (folder / f"{prefix}-{name}-ubyte").write_bytes(header + array.byte().numpy().tobytes())
 
 
 def test_it_learns_and_times_both_models(tmp_path, capsys):

@@ -37,3 +37,9 @@ def positive_float(text: str) -> float:
     if not 0 < float(text) < math.inf:
         raise argparse.ArgumentTypeError(f"expected a positive number, got {text!r}")
     return float(text)
+
+
+def non_negative_float(text: str) -> float:
+    if not 0 <= float(text) < math.inf:
+        raise argparse.ArgumentTypeError(f"expected a number of at least 0, got {text!r}")
+    return float(text)

@@ -27,6 +27,14 @@ def train(module, x):
     return [each.detach() for each in module.parameters()]
 
 
+def penalty(module, gather=list):
+    """`sparsity_loss` and its gradients."""
+    loss = kasam.sparsity_loss(module)
+    loss.backward()
+    grads = [each.grad for each in module.parameters() if each.grad is not None]
+    return [loss.detach(), *gather(grads)]
+
+
 def gathered(shards):
     return [each.full_tensor() for each in shards]
 
@@ -48,6 +56,7 @@ def run_layer(layer, mesh):
         "ddp": train(DistributedDataParallel(layer.build(seed=dist.get_rank())), x),
         "fsdp": gathered(train(fully_shard(layer.build(), mesh=mesh), x)),
         "fsdp in bfloat16": gathered(train(in_bfloat16, x.float())),
+        "fsdp penalty": penalty(fully_shard(layer.build(), mesh=mesh), gathered),
         "fsdp from meta": sharded_from_meta(layer.construct, mesh)(x.float()).detach(),
     }
 

@@ -3,8 +3,8 @@ import torch
 import kasam
 from public_layers import LAYERS
 
-# A base class, and a wrapper of the user's own model.
-NOT_LAYERS = {kasam.SplineLayer, kasam.LocalCorrection}
+# A base class, a wrapper of the user's own model, and a stack of listed layers and BatchNorm.
+NOT_LAYERS = {kasam.SplineLayer, kasam.LocalCorrection, kasam.KARA}
 
 
 def test_every_public_layer_is_in_the_list():

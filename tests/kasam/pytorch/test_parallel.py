@@ -1,9 +1,7 @@
 """Processes, threads and repeatability."""
 
-import os
 import pathlib
 import runpy
-import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -13,6 +11,7 @@ import torch
 
 from kasam_ops.backends import cpu
 from kasam_ops.spec import Call, Spec
+from launching import torchrun
 from public_layers import LAYERS, assert_close, for_every_layer, training_results
 
 WORKER = pathlib.Path(__file__).with_name("distributed_worker.py")
@@ -22,13 +21,7 @@ WORKER = pathlib.Path(__file__).with_name("distributed_worker.py")
 def ranks(tmp_path_factory):
     """What each of two gloo processes found."""
     folder = tmp_path_factory.mktemp("ranks")
-    loopback = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", *loopback]
-    environment = os.environ | {
-        "PYTHONPATH": os.pathsep.join(sys.path),
-        "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
-    }
-    subprocess.run([*torchrun, WORKER, folder], env=environment, check=True, timeout=600)
+    torchrun(WORKER, folder)
     return [torch.load(folder / f"{rank}.pt") for rank in range(2)]
 
 
@@ -41,6 +34,7 @@ def test_two_processes_train_as_one_does(ranks):
             assert_close(found[name]["ddp"], expected)
             assert_close(found[name]["fsdp"], expected)
             assert_close(found[name]["fsdp in bfloat16"], expected, torch.bfloat16)
+            assert_close(found[name]["fsdp penalty"], worker["penalty"](layer.build()))
             assert found[name]["fsdp from meta"].isfinite().all()
     for found in ranks:
         assert "sparse=True does not work under DistributedDataParallel" in found["sparse ddp"]

@@ -2,11 +2,12 @@
 
 import argparse
 
-from kasam.cli.reproduce import kasam
+from kasam.cli.reproduce import kara, kasam
 
 # Each is a module written as a sub-command is.
 PAPERS = {
     "kasam": kasam,
+    "kara": kara,
 }
 
 

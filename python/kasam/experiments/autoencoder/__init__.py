@@ -1,0 +1,1 @@
+"""The KARA paper's experiments: autoencoders on MNIST and Fashion-MNIST."""

@@ -1,0 +1,210 @@
+"""The Kolmogorov-Arnold representation autoencoder, and the paper's ablations of it."""
+
+import bisect
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from kasam.layers.base import Device
+from kasam.layers.conv import SplineConv2d
+from kasam.layers.linear import SplineLinear
+from kasam.sparsity import sparsity_loss
+from kasam_ops.grid import whole_number
+
+ENCODERS = ("linear", "conv", "la", "sila")
+DECODERS = ("linear", "la")
+_SPLINE_KINDS = ("la", "sila")
+_PIXEL_RANGE = (0.0, 1.0)
+_HIDDEN_RANGE = (-2.0, 2.0)  # two standard deviations, after normalisation
+
+
+class KARA(nn.Module):
+    """An autoencoder for images with pixels in [0, 1], of shape [..., *image_shape].
+
+    The encoder is 4x4 SILA layers of stride 2 and then an LA layer; the decoder is LA layers and
+    a sigmoid. Batch normalisation between the layers keeps their inputs on the grids, so call
+    `eval()` before inference.
+
+    Args:
+        image_shape: (channels, height, width).
+        encoder: "sila", or an ablation: "la", "conv" or "linear". The last two use ReLU.
+        decoder: "la" or "linear".
+        encoder_widths: the channels of each SILA layer.
+        decoder_widths: the features of each hidden layer of the decoder.
+        match_parameters: scale an ablation's widths until it has about as many parameters as the
+            half that it replaces. If False it takes the widths as they are.
+        grid_size, spline_order: of every spline.
+
+    Attributes:
+        encoder, decoder: each an `nn.Sequential`.
+        encoder_widths, decoder_widths: the widths as built.
+    """
+
+    def __init__(
+        self,
+        image_shape: Sequence[int] = (1, 28, 28),
+        latent_dim: int = 16,
+        *,
+        encoder: str = "sila",
+        decoder: str = "la",
+        encoder_widths: Sequence[int] = (8, 16),
+        decoder_widths: Sequence[int] = (256,),
+        match_parameters: bool = True,
+        grid_size: int = 5,
+        spline_order: int = 3,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        self.image_shape = shape = _sizes("image_shape", image_shape)
+        if len(shape) != 3:
+            raise ValueError(f"image_shape must be (channels, height, width), got {shape}")
+        self.latent_dim = latent = whole_number("latent_dim", latent_dim, 1)
+        if encoder not in ENCODERS:
+            raise ValueError(f"encoder must be one of {ENCODERS}, got {encoder!r}")
+        if decoder not in DECODERS:
+            raise ValueError(f"decoder must be one of {DECODERS}, got {decoder!r}")
+        grid = {
+            "grid_size": whole_number("grid_size", grid_size, 1),
+            "spline_order": whole_number("spline_order", spline_order, 0),
+        }
+        first = _Half(encoder, shape, _sizes("encoder_widths", encoder_widths), latent, grid)
+        widths = _sizes("decoder_widths", decoder_widths)
+        second = _Half(decoder, (latent,), widths, math.prod(shape), grid)
+        if match_parameters:
+            # An LA layer on every pixel is so large that matching it would starve the code.
+            first = first.as_large_as("sila", 2 * latent if encoder == "la" else 1)
+            second = second.as_large_as("la", 1)
+        self.encoder_widths, self.decoder_widths = first.widths, second.widths
+
+        factory: dict[str, Any] = {"device": device, "dtype": dtype}
+        self.encoder = nn.Sequential(
+            *first.modules(_PIXEL_RANGE, False, factory),
+            nn.BatchNorm1d(latent, affine=False, **factory),
+        )
+        self.decoder = nn.Sequential(
+            *second.modules(_HIDDEN_RANGE, True, factory), nn.Sigmoid(), nn.Unflatten(1, shape)
+        )
+
+    def encode(self, images: Tensor) -> Tensor:
+        """[..., *image_shape] to standardised codes, [..., latent_dim]."""
+        return _on_batch(self.encoder, images, self.image_shape, "images")
+
+    def decode(self, codes: Tensor) -> Tensor:
+        """[..., latent_dim] to images."""
+        return _on_batch(self.decoder, codes, (self.latent_dim,), "codes")
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.decode(self.encode(images))
+
+    def objective(
+        self,
+        images: Tensor,
+        reconstructions: Tensor,
+        sparsity: float = 0.01,
+        mu: Sequence[float] = (1.0, 1.0, 1.0, 1.0),
+    ) -> Tensor:
+        """The paper's equation 15, with the squared error summed over an image's pixels.
+
+        Args:
+            sparsity: lambda, the factor of the whole penalty.
+            mu: the factors of the encoder's L1 norm and entropy, and then of the decoder's.
+        """
+        if images.shape != reconstructions.shape or images.shape[-3:] != self.image_shape:
+            raise ValueError(
+                f"images and reconstructions must have one shape that ends in {self.image_shape}, "
+                f"got {tuple(images.shape)} and {tuple(reconstructions.shape)}"
+            )
+        if not 0 <= sparsity < math.inf:
+            raise ValueError(f"sparsity must be finite and at least 0, got {sparsity}")
+        if len(mu) != 4 or not all(0 <= each < math.inf for each in mu):
+            raise ValueError(f"mu must be four finite numbers of at least 0, got {mu}")
+        error = nn.functional.mse_loss(reconstructions, images) * math.prod(self.image_shape)
+        if not sparsity:
+            return error
+        penalty = sparsity_loss(self.encoder, *mu[:2]) + sparsity_loss(self.decoder, *mu[2:])
+        return error + sparsity * penalty
+
+
+class _Half(NamedTuple):
+    """The plan of an encoder or a decoder."""
+
+    kind: str
+    input_shape: tuple[int, ...]
+    widths: tuple[int, ...]
+    outputs: int
+    grid: dict[str, Any]
+
+    def layers(self) -> Iterator[tuple[int, int, tuple[int, ...]]]:
+        """Each layer's inputs, outputs and kernel, which is () if it is no convolution."""
+        inputs, *size = self.input_shape
+        dense = self.widths
+        if self.kind in ("conv", "sila"):
+            dense = ()
+            for channels in self.widths:
+                yield inputs, channels, tuple(3 if side == 1 else 4 for side in size)
+                inputs, size = channels, [max(1, side // 2) for side in size]
+        for pair in itertools.pairwise((inputs * math.prod(size), *dense, self.outputs)):
+            yield *pair, ()
+
+    def num_weights(self) -> int:
+        edges = sum(math.prod((*sizes, *kernel)) for *sizes, kernel in self.layers())
+        bases = self.grid["grid_size"] + self.grid["spline_order"]
+        return edges * (bases + 1 if self.kind in _SPLINE_KINDS else 1)
+
+    def as_large_as(self, kind: str, narrowest: int) -> "_Half":
+        """With the widths scaled alike, to hold as many weights as they would in `kind`."""
+        if kind == self.kind or not self.widths:
+            return self
+        target, widest = self._replace(kind=kind).num_weights(), max(self.widths)
+
+        def scaled(width: int) -> _Half:
+            widths = (max(narrowest, round(each * width / widest)) for each in self.widths)
+            return self._replace(widths=tuple(widths))
+
+        return scaled(
+            bisect.bisect_left(range(target), target, key=lambda i: scaled(i).num_weights())
+        )
+
+    def modules(
+        self, input_range: tuple[float, float], last_bias: bool, factory: dict[str, Any]
+    ) -> Iterator[nn.Module]:
+        splines = self.kind in _SPLINE_KINDS
+        convolution, linear = (SplineConv2d, SplineLinear) if splines else (nn.Conv2d, nn.Linear)
+        flat = len(self.input_shape) == 1
+        for index, (inputs, outputs, kernel) in enumerate(self.layers()):
+            last = index == len(self.widths)
+            keywords = factory | {"bias": last and last_bias}  # normalisation would undo a bias
+            if splines:
+                keywords |= self.grid | {"grid_range": _HIDDEN_RANGE if index else input_range}
+            if kernel:
+                yield convolution(inputs, outputs, (kernel[0], kernel[1]), 2, 1, **keywords)
+            else:
+                if not flat:
+                    yield nn.Flatten()
+                flat = True
+                yield linear(inputs, outputs, **keywords)
+            if not last:
+                # A spline can shift and scale its input for itself. ReLU cannot.
+                norm = nn.BatchNorm2d if kernel else nn.BatchNorm1d
+                yield norm(outputs, affine=not splines, **factory)
+                if not splines:
+                    yield nn.ReLU()
+
+
+def _sizes(name: str, values: Sequence[int]) -> tuple[int, ...]:
+    if not isinstance(values, Sequence):
+        raise TypeError(f"{name} must be a sequence of integers, got {values!r}")
+    return tuple(whole_number(name, each, 1) for each in values)
+
+
+def _on_batch(half: nn.Module, x: Tensor, sample: tuple[int, ...], name: str) -> Tensor:
+    """Calls `half` with any leading axes of x as one batch axis."""
+    if x.shape[-len(sample) :] != sample:
+        raise ValueError(f"the shape of {name} must end in {sample}, got {tuple(x.shape)}")
+    y = half(x.reshape(-1, *sample))
+    return y.reshape(*x.shape[: -len(sample)], *y.shape[1:])
