@@ -31,11 +31,7 @@ STOCK_OPS = Route(portable.evaluate, portable.gradients)
 
 def choose_route(tensors: tuple[Tensor | None, ...]) -> Route:
     if torch.compiler.is_compiling():
-        if (
-            torch.compiler.is_exporting()
-            or internals.is_transforming()
-            or internals.is_forward_mode()
-        ):
+        if internals.is_exporting() or internals.is_transforming() or internals.is_forward_mode():
             return STOCK_OPS
         return REGISTERED_OP
     if internals.is_forward_mode() or internals.is_jit_tracing():

@@ -17,9 +17,15 @@ any_autocast_enabled = torch._C._is_any_autocast_enabled
 is_transforming = torch._C._are_functorch_transforms_active
 is_batched = _functorch.is_legacy_batchedtensor  # by `is_grads_batched`
 is_jit_tracing = torch._C._is_tracing
+_TensorGuards: Any = torch._C._dynamo.guards.TensorGuards
 _has_storage = torch._C._has_storage
 _is_key_included = torch._C._dispatch_tls_is_dispatch_key_included
 _dispatch_mode_count = torch._C._len_torch_dispatch_stack
+
+
+def is_exporting() -> bool:
+    """`torch.compiler.is_exporting`, which torch 2.11 takes for True in any compiled function."""
+    return torch.compiler._is_exporting_flag
 
 
 def is_forward_mode() -> bool:
@@ -51,11 +57,9 @@ def guard(batch: Tensor, *others: Tensor) -> Callable[..., bool]:
     It compares type, dtype, device, shape, `requires_grad` and the dispatch keys, which take in
     the thread's autocast, `torch.func` and tracing. `is_watched` covers the rest of its state.
     """
-    sizes = [[None, *batch.shape[1:]], *(list(each.shape) for each in others)]
+    sizes: list[Any] = [[None, *batch.shape[1:]], *(list(each.shape) for each in others)]
     strides = [[None] * len(each) for each in sizes]
-    guards = torch._C._dynamo.guards.TensorGuards(
-        batch, *others, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides
-    )
+    guards = _TensorGuards(batch, *others, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides)
     return guards.check
 
 
@@ -66,7 +70,7 @@ def is_watched() -> bool:
 
 def eager_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     """`function.apply` for plain tensors, without its Python preamble for `torch.func`."""
-    return super(torch.autograd.Function, function).apply
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
 
 def quick_attribute(kind: str, name: str) -> Any:

@@ -52,6 +52,16 @@ def test_the_flags(probe, wrap):
     assert not probe()
 
 
+def test_exporting_differs_from_compiling():
+    class Probe(torch.nn.Module):
+        def forward(self, x):
+            return x * internals.is_exporting()
+
+    assert not torch.compile(Probe(), fullgraph=True, backend="eager")(X).any()
+    for strict in (False, True):
+        assert torch.export.export(Probe(), (X,), strict=strict).module()(X).all()
+
+
 def test_a_dual_level_is_forward_mode():
     with forward_ad.dual_level():
         assert internals.is_forward_mode()
