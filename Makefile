@@ -33,8 +33,9 @@ lint: dev
 
 # Linux and GCC. Python is not built with the sanitizers, so their runtime is preloaded, and it
 # never frees its own memory, so leaks are not reported.
+# The build is unoptimised, because optimising the instrumented kernels takes many minutes.
 sanitize: dev
-	CXX=g++ CXXFLAGS="-g1 $(SANITIZERS)" KASAM_CUDA=OFF \
+	CXX=g++ CXXFLAGS="-g1 $(SANITIZERS)" CMAKE_BUILD_TYPE=None KASAM_CUDA=OFF \
 		$(INSTALL) --no-deps --upgrade --target build/sanitize .
 	LD_PRELOAD="$$(g++ -print-file-name=libasan.so) $$(g++ -print-file-name=libstdc++.so)" \
 		ASAN_OPTIONS=detect_leaks=0 UBSAN_OPTIONS=print_stacktrace=1 \

@@ -10,7 +10,8 @@ function(add_kernels name vector_bytes)
     target_compile_definitions(
       ${target} PRIVATE KASAM_ISA=${name} KASAM_VECTOR_BYTES=${vector_bytes} KASAM_REAL=${type})
     target_compile_options(
-      ${target} PRIVATE -O2 -falign-loops=64 -ftree-vectorize -ffp-contract=fast -fno-math-errno -fno-trapping-math
+      ${target} PRIVATE $<$<CONFIG:Release>:-O2>
+                        -falign-loops=64 -ftree-vectorize -ffp-contract=fast -fno-math-errno -fno-trapping-math
                         -Wno-psabi ${ARGN})
     target_sources(_cpu PRIVATE $<TARGET_OBJECTS:${target}>)
   endforeach()
