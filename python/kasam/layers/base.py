@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from kasam.layers import masking
+from kasam.layers.resizing import resize
 from kasam_ops.checks import DTYPES
 from kasam_ops.grid import GridRange, bounds_dtype, check_bounds, make_bounds, whole_number
 from kasam_ops.spec import EXTRAPOLATIONS, MAX_BASIS, Spec
@@ -273,14 +274,6 @@ class SplineLayer(nn.Module):
         text = f"{size}={getattr(self, size)}, spline_order={self.spline_order}"
         text += f", extrapolation={self.extrapolation!r}"
         return text + (", sparse=True" if self.spec.sparse else "")
-
-
-@torch.no_grad()
-def resize(tensor: Tensor, values: Tensor) -> None:
-    """Gives a parameter or buffer values of another shape. Optimisers still hold it afterwards."""
-    # Unlike assigning to `.data`, `set_` makes autograd forget the old shape.
-    tensor.grad = None
-    tensor.set_(values.contiguous())  # type: ignore[call-overload]
 
 
 def _without_bases(shape: Sequence[int], basis_axis: int) -> Shape:

@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from kasam.layers.base import resize
-from kasam_ops.torch_internals import forget_parameter_count
+from kasam.layers.resizing import resize
 
 Optimizers = Optimizer | Iterable[Optimizer] | None
 
@@ -50,9 +49,4 @@ class Resizing:
         for tensor, values in self._values.items():
             resize(tensor, values)
         for (optimizer, tensor), state in self._states.items():
-            optimizer.state[tensor].update(state)
-        for optimizer in self._optimizers:
-            if isinstance(optimizer, torch.optim.LBFGS) and self._values:
-                # Its history is of all the parameters end to end, and starts anew at no cost.
-                optimizer.state.clear()
-                forget_parameter_count(optimizer)
+            optimizer.state[tensor] = state

@@ -5,7 +5,7 @@ from functools import partial
 import torch
 from torch import nn
 
-from kasam.layers.base import resize
+from kasam.layers.resizing import resize
 from kasam.tools.layers import label, refuse_to_resize_under_ddp, tied_layers
 from kasam.tools.optimizers import Optimizers, Resizing
 from kasam_ops.grid import whole_number
@@ -20,7 +20,8 @@ def refine(module: nn.Module, factor: int = 2, optimizer: Optimizers = None) -> 
     Under "fade" the range also widens, to hold the tails of the old splines.
 
     Args:
-        optimizer: one optimiser or several, whose state is subdivided as the weights are.
+        optimizer: one optimiser or several, whose state is subdivided as the weights are. Any
+            other starts its state for these weights anew.
     """
     factor = whole_number("factor", factor, 1)
     resizing, groups = Resizing(optimizer), tied_layers(module)

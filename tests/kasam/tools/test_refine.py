@@ -1,3 +1,4 @@
+import copy
 import runpy
 from pathlib import Path
 
@@ -111,6 +112,57 @@ def test_training_goes_on_with_the_same_optimizer(make, sparse):
     after = train(model, optimizer, x)
     assert after[-1] < after[0] < before[0]
     assert model.spline_weight.grad.is_sparse == sparse
+
+
+@pytest.mark.parametrize("how", ["refine", "load", "prune"])
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda weights: torch.optim.Adam(weights, 0.01, fused=True),
+        lambda weights: torch.optim.SGD(weights, 0.01, momentum=0.9, fused=True),
+        lambda weights: torch.optim.Adagrad(weights, 0.02),
+        lambda weights: torch.optim.Adafactor(weights, 0.02),
+        lambda weights: torch.optim.LBFGS(weights, 0.1, max_iter=2),
+    ],
+    ids=["Adam", "SGD", "Adagrad", "Adafactor", "LBFGS"],
+)
+def test_an_optimizer_that_was_not_told_starts_its_state_anew(make, how):
+    model, x = stack(3, 4, 2), torch.randn(50, 3).double()
+    optimizer = make(model.parameters())
+    train(model, optimizer, x)
+    if how == "prune":
+        model[1].spline_weight.data[0] = model[1].base_weight.data[:, 0] = 0
+        assert kasam.prune(model, 1e-9).kept_units
+    else:
+        finer = model if how == "refine" else stack(3, 4, 2)
+        kasam.refine(finer)
+        model.load_state_dict(finer.state_dict())
+    twin = copy.deepcopy(model)
+    train(twin, make(twin.parameters()), x, 1)
+    train(model, optimizer, x, 1)
+    for layer, expected in zip(model, twin, strict=True):
+        torch.testing.assert_close(layer.spline_weight, expected.spline_weight)
+
+
+@pytest.mark.parametrize("make", [torch.optim.AdamW, torch.optim.Adafactor])
+def test_a_schedule_goes_on_and_states_from_before_and_after_reload(make):
+    model, x = build("kasam")
+    optimizer = make(model.parameters(), 0.01)
+    schedule = torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)
+    train(model, optimizer, x)
+    coarse = model.state_dict(), optimizer.state_dict()
+    kasam.refine(model, optimizer=optimizer)
+    schedule.step()
+    fine = model.state_dict(), optimizer.state_dict()
+    for (weights, state), rate in ((coarse, 0.01), (fine, 0.005)):
+        fresh, _ = build("kasam")
+        resumed = make(fresh.parameters())
+        resumed.load_state_dict(copy.deepcopy(state))
+        fresh.load_state_dict(weights)
+        losses = train(fresh, resumed, x)
+        assert resumed.param_groups[0]["lr"] == rate
+        assert [int(each["step"]) for each in resumed.state.values()] == [6, 6]
+    assert train(model, optimizer, x) == losses
 
 
 def test_momentum_keeps_moving_the_function_the_same_way():
