@@ -11,6 +11,7 @@ from torch import Tensor
 
 from kasam_ops import contraction, routing
 from kasam_ops.backends import choice
+from kasam_ops.grid import bounds_dtype
 from kasam_ops.spec import Call, Spec, Wanted
 
 CHUNK_ELEMENTS = 2**20
@@ -60,6 +61,55 @@ def project(spec: Spec, bounds: Tensor, x: Tensor, values: Tensor) -> Tensor:
     sums = routing.backward(call, wanted, *operands)[1]
     assert sums is not None
     return sums.view(-1, features, curves)
+
+
+def mean_squares(
+    spec: Spec,
+    bounds: Tensor,
+    x: Tensor,
+    coefficients: Tensor,
+    activated: Tensor | None,
+    base: Tensor | None,
+) -> Tensor:
+    """The mean over x [N, C] of (curve + activated [N, C] * base [C, R]) squared, as [C, R]."""
+    num_basis, features, curves = coefficients.shape
+    device = x.device if bounds_dtype(x.device) == torch.float64 else torch.device("cpu")
+
+    def wide(tensor: Tensor) -> Tensor:
+        return tensor.to(device).double().contiguous()
+
+    means = x.new_zeros(features, curves)
+    if not curves:
+        return means
+    # With more curves than bases, the sums of the bases' products serve all the curves.
+    by_bases = curves > num_basis
+    for part in chunks(features, num_basis * curves):
+        own, ends = wide(coefficients[:, part]), wide(bounds[:, part])
+        summed = identity(own) if by_bases else own
+        products, mixed = torch.zeros_like(summed), torch.zeros_like(own[..., :1])
+        base_squares = torch.zeros_like(mixed[0])
+        for rows in chunks(len(x), summed[0].numel()):
+            points = wide(x[rows, part])
+            products += project(spec, ends, points, evaluate(spec, ends, points, summed))
+            if activated is not None:
+                values = wide(activated[rows, part]).unsqueeze(-1)
+                mixed += project(spec, ends, points, values)
+                base_squares += values.square().sum(0)
+        if by_bases:
+            products = (products.transpose(0, 1) @ own.transpose(0, 1)).transpose(0, 1)
+        sums = (own * products).sum(0)
+        if base is not None:
+            weights = wide(base[part])
+            sums += weights * (2 * (own * mixed).sum(0) + weights * base_squares)
+        means[part] = (sums / len(x)).clamp(min=0).to(means.dtype)
+    return means
+
+
+def identity(coefficients: Tensor) -> Tensor:
+    """Coefficients [K, C, K] whose curves are the bases themselves."""
+    num_basis, features, _ = coefficients.shape
+    eye = torch.eye(num_basis, dtype=coefficients.dtype, device=coefficients.device)
+    return eye.unsqueeze(1).repeat(1, features, 1)
 
 
 def _grouped(spec: Spec, features: int) -> Spec:

@@ -67,10 +67,13 @@ class Drawing:
         x = across_range(layer, count)
         if rows is not None:
             lo, hi = rows.amin(0).to(x), rows.amax(0).to(x)
-            steps = torch.linspace(0, 1, count).to(x).unsqueeze(1)
-            x = torch.where(lo < hi, torch.lerp(lo, hi, steps), x)
+            # A constant feature is drawn across its range, and out to its value.
+            constant = lo == hi
+            lo = torch.where(constant, lo.minimum(x[0]), lo)
+            hi = torch.where(constant, hi.maximum(x[-1]), hi)
+            x = torch.lerp(lo, hi, torch.linspace(0, 1, count).to(x).unsqueeze(1))
         self._edges = EdgeFunctions(layer, x)
 
     def edge(self, feature: int, edge: int) -> tuple[np.ndarray, np.ndarray]:
-        y = self._edges.at(slice(None), [feature], [edge])
+        y = self._edges.at([feature], [edge])
         return array(self._edges.x[:, feature]), array(y.flatten())

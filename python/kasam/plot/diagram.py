@@ -52,10 +52,11 @@ def network(
         labels[1][module.hidden_features :] = names(None, module.out_features, "", "g")
     units = _strongest_units(weights, max_units)
 
-    shown = []
+    shown, totals = [], []
     for row, (layer, values) in enumerate(zip(layers, weights, strict=True)):
         if layer.edge_mask is not None:
             values = torch.where(layer.edge_mask.cpu(), values, -1)
+        totals.append(int((values >= 0).sum()))
         among = values[[unit for unit in units[row] if unit < len(values)]][:, units[row + 1]]
         best = [index for index in strongest(among, max_edges) if among.flatten()[index] >= 0]
         shown.append([divmod(index, among.shape[1]) for index in sorted(best)])
@@ -70,13 +71,13 @@ def network(
             shade = 0.15 + 0.85 * float(weights[row][feature, output]) / peak if peak > 0 else 0.15
             path = (starts[start], centre, ends[end])
             _draw_edge(ax, row, path, 0.42 / slots, drawing.edge(feature, output)[1], shade)
+        # Without this, an edge that is not drawn would pass for a pruned one.
+        _note_share(ax, row + 0.5, len(edges), totals[row], "\nedges")
     for row, row_units in enumerate(units):
         for place, unit in zip(_spread(len(row_units)), row_units, strict=True):
             box = {"boxstyle": "round,pad=0.3", "facecolor": "white", "edgecolor": "0.2"}
             ax.text(place, row, labels[row][unit], ha="center", va="center", size="small", bbox=box)
-        if len(row_units) < widths[row]:
-            note = f"{len(row_units)} of {widths[row]:,}"
-            ax.text(1.02, row, note, va="center", size="small", color="0.4")
+        _note_share(ax, row, len(row_units), widths[row])
     if isinstance(module, KASAM):
         _draw_direct_branch(ax, module, units)
     ax.set(xlim=(0, 1.08), ylim=(-0.12, len(layers) + 0.12))
@@ -113,6 +114,11 @@ def _strongest_units(weights: list[Tensor], count: int) -> list[list[int]]:
             scores = torch.cat([scores * entering[: len(scores)], direct])
         units.insert(0, sorted(strongest(scores, count)))
     return units
+
+
+def _note_share(ax: "Axes", height: float, shown: int, total: int, what: str = "") -> None:
+    if shown < total:
+        ax.text(1.02, height, f"{shown} of {total:,}{what}", va="center", size="small", color="0.4")
 
 
 def _spread(count: int) -> np.ndarray:

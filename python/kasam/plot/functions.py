@@ -13,7 +13,7 @@ from kasam.layers.base import SplineLayer
 from kasam.layers.linear import SplineLinear
 from kasam.layers.sam import SAM
 from kasam.plot.canvas import Drawing, array, names, new_figure, panels, strongest
-from kasam.tools.curves import EdgeFunctions, representative_points, strengths
+from kasam.tools.curves import EdgeFunctions, points_for_a_mean, strengths
 from kasam.tools.layers import edges_by_feature, spline_layers
 from kasam.tools.probe import Probe
 from kasam_ops import per_feature
@@ -129,8 +129,8 @@ def shape_functions(
         x = x if isinstance(x, Tensor) else torch.tensor(np.asarray(x))
         x = x.to(layer.spline_weight) if x.is_floating_point() or sam is layer else x
         rows = Probe(sam, (x,), {}).inputs().get(layer)
-    functions = EdgeFunctions(layer, representative_points(layer, rows))
-    values = functions.at(slice(None), slice(None), [output]).squeeze(-1)
+    functions = EdgeFunctions(layer, points_for_a_mean(layer, rows))
+    values = functions.at(slice(None), [output]).squeeze(-1)
     centres, spreads = array(values.mean(0)), values.std(0, correction=0)
     shown, drawing = strongest(spreads, max_features), Drawing(layer, rows)
 

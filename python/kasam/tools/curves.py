@@ -15,7 +15,7 @@ from kasam_ops.grid import whole_number
 from kasam_ops.spec import compute_dtype
 
 Indices = int | Sequence[int] | Tensor | slice
-_FEWEST_POINTS, _FEWEST_QUANTILES = 64, 256
+_FEWEST_POINTS = 64
 
 
 class Curves(NamedTuple):
@@ -51,7 +51,7 @@ def curves(
     edges = EdgeFunctions(layer, points.unsqueeze(1) if points.dim() == 1 else points, base)
     if not isinstance(features, slice | Tensor):
         features = [features] if isinstance(features, int) else list(features)
-    y = edges.at(slice(None), features)
+    y = edges.at(features)
     if isinstance(layer, SplineActivation):
         return Curves(edges.x[:, features], y.squeeze(-1))
     *kernel, _, outputs = layer.spline_weight.shape[1:]
@@ -76,26 +76,18 @@ def edge_strengths(
 @torch.no_grad()
 def strengths(layer: SplineLayer, rows: Tensor | None) -> Tensor:
     """One layer's strengths over its range or over `rows`, as [features, edges that leave it]."""
-    points = representative_points(layer, rows)
-    edges = EdgeFunctions(layer, points)
-    _, features, fan_out = edges.coefficients.shape
-    squares = edges.x.new_zeros(features, fan_out)
-    for part in per_feature.chunks(features, len(points) * fan_out):
-        for some in per_feature.chunks(len(points), squares[part].numel()):
-            squares[part] += edges.at(some, part).square_().sum(0)
-    return (squares / len(points)).sqrt()
+    edges = EdgeFunctions(layer, points_for_a_mean(layer, rows))
+    activated = None if edges.base is None else edges.activated
+    squares = per_feature.mean_squares(
+        layer.spec, layer.grid, edges.x, edges.coefficients, activated, edges.base
+    )
+    return squares.sqrt()
 
 
-def representative_points(layer: SplineLayer, rows: Tensor | None) -> Tensor:
-    """Enough points to stand for `rows`, or for the range, in a mean over an edge function."""
-    resolution = 2 * max(layer.spec.densities)
-    if rows is None:
-        return across_range(layer, max(_FEWEST_POINTS, resolution))
-    count = max(_FEWEST_QUANTILES, resolution)
-    if len(rows) <= count:
-        return rows
-    # An edge sees one feature, so that feature's quantiles stand for any amount of data.
-    return rows.sort(0).values[torch.arange(count) * (len(rows) - 1) // (count - 1)]
+def points_for_a_mean(layer: SplineLayer, rows: Tensor | None) -> Tensor:
+    """`rows`, or without them enough points to stand for the range."""
+    count = max(_FEWEST_POINTS, 2 * max(layer.spec.densities))
+    return across_range(layer, count) if rows is None else rows
 
 
 def across_range(layer: SplineLayer, count: int) -> Tensor:
@@ -105,7 +97,7 @@ def across_range(layer: SplineLayer, count: int) -> Tensor:
 
 
 class EdgeFunctions:
-    """A layer's edges at x [points, features], to be evaluated a part at a time."""
+    """A layer's edges at x [points, features], to be evaluated a few at a time."""
 
     @torch.no_grad()
     def __init__(self, layer: SplineLayer, x: Tensor, base: bool = True) -> None:
@@ -119,12 +111,12 @@ class EdgeFunctions:
             learned = isinstance(activation, nn.Module) and list(activation.parameters())
             self.activated = activation(self.x.to(dtype if learned else self.x.dtype, copy=True))
 
-    def at(self, points: slice, features: Any, edges: Any = slice(None)) -> Tensor:
+    def at(self, features: Any, edges: Any = slice(None)) -> Tensor:
         """[points, features, edges that leave a feature]."""
-        x = self.x[points][:, features]
+        x = self.x[:, features]
         coefficients = self.coefficients[:, features][:, :, edges].to(x.dtype)
         y = per_feature.evaluate(self.layer.spec, self.layer.grid[:, features], x, coefficients)
         if self.base is not None:
-            activated = self.activated[points][:, features].unsqueeze(-1)
+            activated = self.activated[:, features].unsqueeze(-1)
             y.addcmul_(activated, self.base[features][:, edges])
         return y

@@ -148,7 +148,7 @@ class _Units:
         if not constant.any():
             return
         values = self.biases.get(first, first.spline_weight.new_zeros(first.out_features))
-        effects = EdgeFunctions(second, values[None]).at(slice(None), slice(None))[0]
+        effects = EdgeFunctions(second, values[None]).at(slice(None))[0]
         effects = effects * (self.masks[second] & constant.unsqueeze(1))
         if second in self.biases:
             self.biases[second] += effects.sum(0)

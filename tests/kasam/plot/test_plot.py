@@ -70,6 +70,13 @@ def test_shape_functions_are_named_ranked_and_centred():
     figure.canvas.draw()
 
 
+def test_a_constant_feature_outside_its_range_has_no_effect():
+    sam = kasam.SAM(1, num_basis=5, spline_order=1, extrapolation="linear")
+    sam.spline_weight.data[0, :, 0] = torch.linspace(0, 1, 5)
+    (ax,) = kasam.plot.shape_functions(sam, torch.full((9, 1), 3.0)).axes
+    np.testing.assert_allclose(ax.collections[0].get_offsets(), [[3, 0]], atol=1e-5)
+
+
 def test_the_diagram_leaves_out_pruned_edges():
     model = stack(2, 3, 1)
     model[0].set_edge_mask(torch.eye(2, 3).bool())
@@ -82,7 +89,9 @@ def test_the_diagram_of_a_wide_network_keeps_its_strongest_path():
     model = stack(100, 50, 30)
     model[0].base_weight.data[17, 63] = model[1].base_weight.data[21, 17] = 1000
     ax = kasam.plot.network(model, torch.randn(20, 100).double(), max_units=3, max_edges=4)
-    assert {"x63", "17", "y21", "3 of 100"} <= {text.get_text() for text in ax.texts}
+    assert {"x63", "17", "y21", "3 of 100", "4 of 5,000\nedges"} <= {
+        text.get_text() for text in ax.texts
+    }
     assert len(ax.collections) == 8
 
 

@@ -46,6 +46,17 @@ def test_strength_is_the_root_mean_square_over_the_range_or_the_data():
     torch.testing.assert_close(on_data, torch.tensor([[0.3], [10.0]]), rtol=0.08, atol=0)
 
 
+@pytest.mark.parametrize("outputs", [0, 2, 20])
+@pytest.mark.parametrize("base_activation", [nn.SiLU, None])
+def test_every_row_counts_once_in_a_strength(outputs, base_activation):
+    layer = kasam.SplineLinear(2, outputs, base_activation=base_activation, extrapolation="linear")
+    x = torch.randn(5000, 2)
+    x[0, 0] = 500
+    x[:, 1] = torch.arange(5000) % 1000 == 0
+    expected = kasam.curves(layer, x).y.square().mean(0).sqrt()
+    torch.testing.assert_close(kasam.edge_strengths(layer, x)[""], expected)
+
+
 def test_bad_arguments():
     with pytest.raises(TypeError, match="must be a spline layer"):
         kasam.curves(nn.Linear(1, 1))
