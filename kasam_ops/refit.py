@@ -16,8 +16,9 @@ _SETTLING_CELLS = 24
 _MOST_DENSE_BASES = 512
 _DAMPED_STEPS = 4
 _MOST_ITERATIONS = 200
-# How far the data may move a coefficient, in units of its curve's largest one.
-_WIDEST_SWING = 8
+# How far the data may move a coefficient, in units of its curve's largest one. The end bases see
+# only the tails of ordinary data, and the best fit moves theirs by up to about this much.
+_WIDEST_SWING = 32
 
 Correction = Callable[[float], Tensor]
 
@@ -125,8 +126,7 @@ class _Fit:
         return torch.where(unmoved, old, torch.cat(moved))
 
     def directly(self, old: Tensor) -> tuple[Tensor, Correction]:
-        eye = torch.eye(self.num_basis, dtype=old.dtype, device=old.device)
-        bases = eye.unsqueeze(1).repeat(1, old.shape[1], 1)
+        bases = per_feature.identity(old)
         # All but the choice of damping is linear, so with many curves the bases stand in for them.
         fitted = bases if old.shape[2] > self.num_basis else old
 
@@ -138,7 +138,7 @@ class _Fit:
         residual = self.products(self.old_bounds, fitted).transpose(0, 1) - gram @ guess
 
         def correction(damping: float) -> Tensor:
-            factor = torch.linalg.cholesky(gram + damping * eye)
+            factor = torch.linalg.cholesky(gram + damping * bases[:, 0])
             change = torch.zeros_like(guess)
             for _ in range(_DAMPED_STEPS):
                 change += torch.cholesky_solve(residual - gram @ change, factor)

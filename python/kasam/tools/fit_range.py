@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from kasam.layers.base import SplineLayer
+from kasam.models.kasam import KASAM
 from kasam.tools.layers import as_weight, coefficients_by_feature, label, tied_layers
 from kasam.tools.probe import Probe, Ranks
 from kasam_ops import refit
@@ -30,7 +31,8 @@ def fit_range(
 
     The coefficients are refitted so that each edge keeps its values on that data as closely as
     the grid allows. A constant feature keeps its width, centred on the value. A periodic layer,
-    whose range is its period, and a layer that gets no data stay as they are.
+    whose range is its period, a KASAM's outer layer, whose range is the sigmoid's, and a layer
+    that gets no data stay as they are.
 
     Args:
         margin: how much to add at each end, as a share of the data's span.
@@ -65,7 +67,11 @@ class _Fitting:
 
     def fit_all(self) -> None:
         calls = self._count_calls()
-        pending = [name for name in calls if self.groups[name][0].extrapolation != "periodic"]
+        # No input can leave these ranges, and another would change the function or stall training.
+        modules = self.probe.module.modules()
+        fixed: set[SplineLayer] = {each.outer for each in modules if isinstance(each, KASAM)}
+        fixed |= {layer for layer in self.names if layer.extrapolation == "periodic"}
+        pending = [name for name in calls if fixed.isdisjoint(self.groups[name])]
 
         def fit_on_arrival(layer: SplineLayer, rows: Tensor) -> None:
             if pending[:1] == [self.names[layer]] and calls[pending[0]] == 1 and len(rows):

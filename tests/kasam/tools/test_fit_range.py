@@ -14,10 +14,11 @@ from tool_cases import (
     randomized,
     snapshot,
     stack,
+    train,
 )
 
 
-def best_error(layer, x, target):
+def best_error(layer, x, target, rcond=1e-3):
     """The least root mean square error on the layer's grids, by SciPy's bases."""
     (lo, hi), order = layer.grid[:, 0].tolist(), layer.spline_order
     designs = []
@@ -25,7 +26,7 @@ def best_error(layer, x, target):
         knots = lo + (hi - lo) / cells * np.arange(-order, cells + order + 1)
         designs.append(BSpline.design_matrix(x.flatten(), knots, order, True).toarray())
     design = np.hstack(designs)
-    return rms(design @ np.linalg.lstsq(design, target, rcond=1e-3)[0] - target)
+    return rms(design @ np.linalg.lstsq(design, target, rcond=rcond)[0] - target)
 
 
 def rms(values):
@@ -47,6 +48,27 @@ def test_the_fit_is_as_good_as_least_squares(extrapolation, num_basis, order, ou
     assert rms(sam(x).numpy() - target) <= 1.02 * best_error(sam, x.numpy(), target)
 
 
+@pytest.mark.parametrize("skewed", [False, True])
+@pytest.mark.parametrize("num_basis", [8, 13])
+def test_data_with_thin_tails_gets_the_least_squares_fit(num_basis, skewed):
+    for _ in range(6):
+        sam = kasam.SAM(1, 4, num_basis=num_basis, grid_range=(-1, 1), extrapolation="fade")
+        randomized(sam.double()).requires_grad_(False)
+        x = torch.randn(1000, 1).double()
+        x = x.exp() if skewed else x
+        target = sam(x).numpy()
+        kasam.fit_range(sam, x)
+        assert rms(sam(x).numpy() - target) <= 1.02 * best_error(sam, x.numpy(), target, 1e-10)
+
+
+def test_kasam_keeps_the_whole_sigmoid_for_its_outer_functions():
+    model, x = kasam.KASAM(2), 4 * torch.rand(200, 2) - 2
+    kasam.fit_range(nn.Sequential(model), x)
+    assert torch.equal(model.inner.grid[1].float(), x.amax(0))
+    train(model, torch.optim.Adam(model.parameters(), 0.05), x, 5)
+    assert kasam.out_of_range(model, x) == {"inner": 0, "outer": 0}
+
+
 @every_model
 def test_a_range_inside_one_cell_loses_nothing(kind):
     model, x = build(kind)
@@ -54,7 +76,7 @@ def test_a_range_inside_one_cell_loses_nothing(kind):
     expected = model(x)
     kasam.fit_range(model, x)
     torch.testing.assert_close(model(x), expected, rtol=0, atol=1e-4)
-    assert all(layer.grid.diff(dim=0).max() < 0.1 for layer in layers_of(model))
+    assert layers_of(model)[0].grid.diff(dim=0).max() < 0.1
 
 
 @every_model
@@ -96,7 +118,7 @@ def test_thin_data_does_not_make_the_curves_swing(num_basis):
     sam = randomized(kasam.SAM(20, 2, num_basis=num_basis, grid_range=(-1, 1)))
     largest = sam.spline_weight.abs().max()
     kasam.fit_range(sam, torch.randn(60, 20))
-    assert sam.spline_weight.abs().max() < 10 * largest
+    assert sam.spline_weight.abs().max() < 32 * largest
 
 
 def test_a_layer_that_feeds_itself_holds_its_new_inputs():
