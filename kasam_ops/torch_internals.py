@@ -126,6 +126,13 @@ def forget_parameter_count(optimizer: torch.optim.LBFGS) -> None:
     optimizer._numel_cache = None
 
 
+def share_call_hooks(old: torch.nn.Module, new: torch.nn.Module) -> None:
+    """Gives `new` the forward and backward hooks of `old`, whose handles still remove them."""
+    for name, value in vars(old).items():
+        if name.startswith(("_forward_", "_backward_", "_is_full_backward_hook")):
+            setattr(new, name, value)
+
+
 def current_stream_handle(device: int) -> int:
     """`torch.cuda.current_stream(device).cuda_stream`, without building a Stream object."""
     return torch._C._cuda_getCurrentRawStream(device)

@@ -160,3 +160,13 @@ def test_lbfgs_counts_its_parameters_again():
         internals.forget_parameter_count(optimizer)
         optimizer.step(lambda: 1.0)
         assert (weight < 1).all()
+
+
+def test_shared_hooks_run_on_the_new_module():
+    old, new, seen = torch.nn.Tanh(), torch.nn.Tanh(), []
+    old.register_forward_pre_hook(lambda *_: seen.append("before"))
+    old.register_forward_hook(lambda *_: seen.append("after"))
+    old.register_full_backward_hook(lambda *_: seen.append("backward"))
+    internals.share_call_hooks(old, new)
+    new(X.clone().requires_grad_()).sum().backward()
+    assert seen == ["before", "after", "backward"]

@@ -51,13 +51,15 @@ def tied_layers(module: nn.Module) -> dict[str, list[SplineLayer]]:
 
 def refuse_to_resize_under_ddp(module: nn.Module, remedy: str) -> None:
     if any(isinstance(each, nn.parallel.DistributedDataParallel) for each in module.modules()):
-        raise ValueError(f"DistributedDataParallel fixes the sizes of its parameters: {remedy}")
+        raise ValueError(f"DistributedDataParallel fixes its parameters and their sizes: {remedy}")
 
 
 def input_rows(layer: SplineLayer, x: object) -> Tensor | None:
     """A layer's input as [N, features]; None if the layer is going to refuse it."""
     axis = layer.dim if isinstance(layer, SplineActivation) else -1 - len(layer.spec.stride)
     features = layer.grid.shape[1]
+    if isinstance(x, Tensor) and x.is_nested:
+        x = torch.cat(x.unbind())
     if not isinstance(x, Tensor) or not x.is_floating_point() or not -x.dim() <= axis < x.dim():
         return None
     if x.shape[axis] != features:

@@ -37,6 +37,8 @@ class Probe:
             # Compiled code would not see hooks that came after it.
             stack.enter_context(torch.compiler.set_stance("force_eager"))
             stack.enter_context(torch.no_grad())
+            # Autocast would go on using this run's copies of the weights.
+            stack.callback(torch.clear_autocast_cache)
             # The module may work in place on its arguments.
             args = [each.clone() if isinstance(each, Tensor) else each for each in self.args]
             self.module(*args, **self.kwargs)

@@ -5,11 +5,12 @@ from fnmatch import fnmatchcase
 from typing import Any, NoReturn
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from kasam.layers.linear import SplineLinear
-from kasam.tools.layers import label
+from kasam.tools.layers import label, refuse_to_resize_under_ddp
 from kasam_ops.grid import GridRange
+from kasam_ops.torch_internals import share_call_hooks
 
 Choice = str | Iterable[str] | Callable[[str, nn.Linear], bool] | None
 
@@ -36,12 +37,15 @@ def replace_linear(
     """
     if not isinstance(module, nn.Module):
         raise TypeError(f"module must be an nn.Module, got {type(module).__name__}")
+    refuse_to_resize_under_ddp(module, "replace the layers of its `.module`, and wrap that again")
     places = dict(module.named_modules(remove_duplicate=False))
+    encoders = [each for each in module.modules() if isinstance(each, nn.TransformerEncoderLayer)]
+    in_encoder = {child for each in encoders for child in each.children()}
     replacements: dict[nn.Module, SplineLinear] = {}
     for linear in dict.fromkeys(_chosen(places, names)):
         weight = linear.weight
         layer = nn.utils.skip_init(
-            SplineLinear,
+            EncoderSplineLinear if linear in in_encoder else SplineLinear,
             linear.in_features,
             linear.out_features,
             bias=False,
@@ -57,14 +61,13 @@ def replace_linear(
         layer._reset_grid()
         nn.init.zeros_(layer.spline_weight)
         layer.base_weight, layer.bias = weight, linear.bias
+        share_call_hooks(linear, layer)
         replacements[linear] = layer.train(linear.training)
 
     # A layer that sits in several places stays shared.
     for name, old in places.items():
         if name and old in replacements:
             parent, _, attribute = name.rpartition(".")
-            if isinstance(places[parent], nn.TransformerEncoderLayer):
-                replacements[old].weight = _NoWeight()  # type: ignore[assignment]
             places[parent].register_module(attribute, replacements[old])
     return replacements.get(module, module)
 
@@ -81,6 +84,21 @@ class _NoWeight:
         raise TypeError("a SplineLinear has no single weight: call the layer, or use base_weight")
 
 
+class EncoderSplineLinear(SplineLinear):
+    """A `SplineLinear` in an `nn.TransformerEncoderLayer`."""
+
+    weight = _NoWeight()
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not x.is_nested:
+            return super().forward(x)
+        # An encoder looks at its first layer alone before it packs padded sequences like this.
+        sequences = x.unbind()
+        y = super().forward(torch.cat(sequences))
+        parts = y.split_with_sizes([len(each) for each in sequences])
+        return torch.nested.as_nested_tensor(list(parts), layout=x.layout)
+
+
 def _chosen(places: dict[str, nn.Module], names: Choice) -> list[nn.Linear]:
     obstacles = {
         name: _obstacle(each, places[name.rpartition(".")[0]])
@@ -88,11 +106,13 @@ def _chosen(places: dict[str, nn.Module], names: Choice) -> list[nn.Linear]:
         if isinstance(each, nn.Linear)
     }
     plain: dict[str, Any] = {name: places[name] for name in obstacles if not obstacles[name]}
-    if names is None or callable(names):
+    if names is None or (callable(names) and not isinstance(names, nn.Module)):
         chosen = [each for name, each in plain.items() if names is None or names(name, each)]
     else:
         chosen = []
-        for pattern in [names] if isinstance(names, str) else names:
+        for pattern in [names] if isinstance(names, str | nn.Module) else names:
+            if not isinstance(pattern, str):
+                raise TypeError(f"names must be names or patterns, got {type(pattern).__name__}")
             if obstacles.get(pattern):
                 raise ValueError(f"{label(pattern)} cannot be replaced: {obstacles[pattern]}")
             found = [each for name, each in plain.items() if fnmatchcase(name, pattern)]

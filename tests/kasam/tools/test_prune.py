@@ -106,6 +106,23 @@ def test_the_gradient_is_the_unpruned_one_masked(how):
     torch.testing.assert_close(found["base_weight"], free.base_weight.grad * mask.t())
 
 
+def test_a_compiled_model_stays_pruned_through_adamw():
+    model, x = build("linear")
+    compiled = torch.compile(model, backend="eager", fullgraph=True)
+    optimizer = torch.optim.AdamW(model.parameters(), 0.01)
+    train(compiled, optimizer, x)
+    kasam.prune(compiled, median_strength(model))
+    train(compiled, optimizer, x)
+    assert_zero_where_masked(model)
+
+
+def test_autocast_keeps_no_copy_of_the_unpruned_weights():
+    layer, x = kasam.SplineLinear(3, 4, base_activation=nn.Tanh), torch.randn(9, 3)
+    with torch.autocast("cpu"):
+        kasam.prune(layer, 1e9, x)
+        assert not layer(x).any()
+
+
 def test_the_data_decides_when_given():
     layer = kasam.SplineLinear(2, 1, base_activation=nn.Identity)
     layer.spline_weight.data.zero_()

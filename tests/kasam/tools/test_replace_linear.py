@@ -60,6 +60,43 @@ def test_splines_take_effect_in_a_transformer_in_eval_mode(padded, whole):
         torch.testing.assert_close(model.eval()(x, src_key_padding_mask=padding), expected)
 
 
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+@pytest.mark.parametrize("through_the_encoder", [False, True])
+def test_a_later_layer_alone_takes_the_encoders_packed_sequences(through_the_encoder):
+    layer = nn.TransformerEncoderLayer(8, 2, 16, dropout=0, batch_first=True)
+    model, x = nn.TransformerEncoder(layer, 3).eval(), torch.randn(2, 5, 8)
+    padding = torch.arange(5) >= torch.tensor([[5], [2]])
+    if through_the_encoder:
+        kasam.replace_linear(model, "layers.1.*")
+    else:
+        kasam.replace_linear(model.layers[1])
+    nn.init.normal_(model.layers[1].linear1.spline_weight)
+    kasam.fit_range(model, x, src_key_padding_mask=padding)
+    report = kasam.out_of_range(model, x, src_key_padding_mask=padding)
+    assert report == {"layers.1.linear1": 0, "layers.1.linear2": 0}
+    expected = model(x, src_key_padding_mask=padding)
+    with torch.no_grad():
+        found = model(x, src_key_padding_mask=padding)
+    torch.testing.assert_close(found[~padding], expected[~padding])
+
+
+def test_hooks_that_shape_the_function_survive():
+    model, x = mlp(), torch.randn(4, 3)
+    model[0].register_forward_pre_hook(lambda _, args, kwargs: ((-args[0],), {}), with_kwargs=True)
+    handle = model[2].register_forward_hook(lambda _, args, y: 2 * y)
+    expected = model(x)
+    torch.testing.assert_close(kasam.replace_linear(model)(x), expected)
+    handle.remove()
+    torch.testing.assert_close(model(x), expected / 2)
+
+
+def test_a_layer_in_place_of_its_name_is_refused():
+    model = mlp()
+    for names in (model[0], [model[0]]):
+        with pytest.raises(TypeError, match="names or patterns, got Linear"):
+            kasam.replace_linear(model, names)
+
+
 def test_a_compiled_transformer_layer_in_eval_mode():
     layer = nn.TransformerEncoderLayer(8, 2, 16, dropout=0, batch_first=True)
     x = torch.randn(2, 5, 8)

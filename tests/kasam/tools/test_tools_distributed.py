@@ -33,6 +33,9 @@ def check_rank(rank, store):
     with pytest.raises(ValueError, match="wrap that again"):
         kasam.refine(wrapped)
     assert_unchanged(model, before)
+    # The wrapper would not average the new weights' gradients.
+    with pytest.raises(ValueError, match="wrap that again"):
+        kasam.replace_linear(DistributedDataParallel(torch.nn.Linear(1, 1)))
 
     own = x.chunk(2)[rank]
     pruned = kasam.prune(wrapped, 0.3, own, remove_units=False)
