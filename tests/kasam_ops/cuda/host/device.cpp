@@ -107,11 +107,10 @@ void run_block(size_t shared_bytes) {
   const unsigned warps = blockDim.x / kWarp;
   do {
     for (unsigned warp = 0; warp < warps; ++warp) run_to_barrier(in_order(warp, warps));
-    if (!agree(threads, blockDim.x)) {
-      for (Thread& thread : threads) thread = {};
-      return fake::fail("some threads skipped a barrier or a shuffle");
-    }
-  } while (threads->stop == Stop::kBarrier);
+    fake::require(agree(threads, blockDim.x), "some threads skipped a barrier or a shuffle");
+  } while (error.empty() && threads->stop == Stop::kBarrier);
+  // One test's fault must not reach the next.
+  if (!error.empty()) std::generate_n(threads, kMaxThreads, [] { return Thread{}; });
   const unsigned char* guard = shared + shared_bytes;
   fake::require(*guard == kPoison && !std::memcmp(guard, guard + 1, kGuardBytes - 1),
                 "a write past the end of shared memory");
