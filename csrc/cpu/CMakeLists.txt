@@ -21,7 +21,7 @@ add_kernels(baseline 16)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   target_compile_definitions(_cpu PRIVATE KASAM_X86)
   add_kernels(avx2 32 -mavx2 -mfma)
-  if(KASAM_EMULATE_AVX512)
+  if(DEFINED ENV{KASAM_EMULATE_AVX512})
     # For tests on processors without AVX-512: its lane counts and tiles, in AVX2 instructions.
     target_compile_definitions(_cpu PRIVATE KASAM_EMULATE_AVX512)
     add_kernels(avx512 64 -mavx2 -mfma)

@@ -66,54 +66,9 @@ struct Entries {
 
   // Fills in the block from `x` and `scale`, whose data may be null.
   void locate(const Problem& problem, Range channels, Tile x, Tile scale, int64_t rows) const {
-    for (int64_t feature = 0; feature < channels.size();) {
-      const int64_t channel = channels.begin + feature;
-      int64_t count = 1;
-      while (2 * rows <= kLanes && feature + count < channels.size() &&
-             same_range(problem, channel, channel + count))
-        ++count;
-      const Tile scales = scale.data ? scale.at(0, feature) : scale;
-      if (count > 1) {
-        locate_together(problem, feature, channel, count, x.at(0, feature), scales, rows);
-      } else {
-        locate_feature(problem, feature, channel, &x(0, feature), scales.data, rows);
-      }
-      feature += count;
-    }
-  }
-
- private:
-  // A few rows would leave most lanes idle, so features with one range pass for rows of one
-  // feature.
-  void locate_together(const Problem& problem, int64_t first, int64_t channel, int64_t count,
-                       Tile x, Tile scale, int64_t rows) const {
-    Scratch scratch;
-    const int64_t total = count * rows, per_row = per_feature();
-    const Entries together(scratch, problem, 1, total, derivative, has_base, differenced);
-    const auto stack = [&](Tile from) {
-      Real* to = scratch.take<Real>(total + kLanes);
-      store(to + total, Vec{});
-      copy_elements<Write::kAssign>(Tile{to, rows, 1}, from.transposed(), count, rows);
-      return to;
-    };
-    together.locate_feature(problem, 0, channel, stack(x), scale.data ? stack(scale) : nullptr,
-                            total);
-
-    for (uint64_t feature = 0, at = 0; feature < uint64_t(count); ++feature) {
-      Real* values_out = values + (first + feature) * per_row * kLanes;
-      int32_t* cells_out = cells + (first + feature) * levels * kLanes;
-      for (int64_t row = 0; row < rows; ++row, ++at) {
-        const auto place = [row](auto* to, const auto* from, int64_t vectors) KASAM_LAMBDA {
-          for (int64_t v = 0; v < vectors * kLanes; v += kLanes) {
-            if (row == 0) store(to + v, Vector<std::decay_t<decltype(*to)>>{});
-            to[v + row] = from[v];
-          }
-        };
-        place(values_out, together.values + at / kLanes * together.values_stride + at % kLanes,
-              per_row);
-        place(cells_out, together.cells + at / kLanes * together.cells_stride + at % kLanes,
-              levels);
-      }
+    for (int64_t at = 0; at < channels.size(); ++at) {
+      locate_feature(problem, at, channels.begin + at, &x(0, at),
+                     scale.data ? &scale(0, at) : nullptr, rows);
     }
   }
 
@@ -129,13 +84,10 @@ struct Entries {
         (this->*run)(problem, problem.levels[level], channel, x, scale, rows, cells_out, out);
       });
     }
-    if (!has_base) return;
-    for (int64_t row = 0, stride = values_stride; row < rows; row += kLanes, out += stride) {
-      const Vec value = load(x + row), term = silu(base_derivative, value, mirrored_sigmoid(value));
-      store(out, scale ? term * load(scale + row) : term);
-    }
+    if (has_base) apply_silu(base_derivative, x, scale, rows, out, values_stride);
   }
 
+ private:
   template <int Order, int Steps>
   void locate_level(const Problem& problem, const Level& level, int64_t channel, const Real* x,
                     const Real* scale, int64_t rows, int32_t* __restrict cells_out,

@@ -20,7 +20,11 @@ struct BFloat16 {
     const auto wide = bit_cast<uint32_t>(value);
     bits = uint16_t(value != value ? 0x7fc0 : (wide + 0x7fff + (wide >> 16 & 1)) >> 16);
   }
-  explicit operator float() const { return bit_cast<float>(uint32_t(bits) << 16); }
+  template <class Floats, class Ints>
+  KASAM_INLINE Floats widen(Ints bits) {
+    return bit_cast<Floats>(bits << 16);
+  }
+  explicit operator float() const { return widen<float>(uint32_t(bits)); }
 };
 
 struct Float16 {
@@ -34,13 +38,31 @@ struct Float16 {
     const int32_t number = size < (113 << 23) ? subnormal : normal;
     bits = uint16_t((wide >> 16 & 0x8000) | uint32_t(size > 0x7f800000 ? 0x7e00 : number));
   }
-  explicit operator float() const {
-    const int32_t size = bits & 0x7fff;
-    const int32_t normal = (size << 13) + (size >= 0x7c00 ? 224 << 23 : 112 << 23);
-    const int32_t wide = size < 0x400 ? bit_cast<int32_t>(float(size) * 0x1p-24f) : normal;
-    return bit_cast<float>(uint32_t(wide) | uint32_t(bits & 0x8000) << 16);
+  template <class Floats, class Ints>
+  KASAM_INLINE Floats widen(Ints bits) {
+    const Ints size = (bits & 0x7fff) << 13, normal = size + (112 << 23);
+    // A subnormal, given the smallest exponent, is too large by just the smallest normal.
+    const Ints subnormal = bit_cast<Ints>(bit_cast<Floats>(size + (113 << 23)) - 0x1p-14f);
+    const Ints wide = size < (1 << 23)    ? subnormal
+                      : size < (31 << 23) ? normal
+                                          : normal + (112 << 23);
+    return bit_cast<Floats>(wide | (bits & 0x8000) << 16);
   }
+  explicit operator float() const { return widen<float>(uint32_t(bits)); }
 };
+
+// A Real or a Vec, from elements of any type.
+template <class V, class T>
+KASAM_INLINE V load_as(const T* from) {
+  if constexpr (std::is_same_v<V, Real>) {
+    return Real(*from);
+  } else if constexpr (std::is_same_v<T, Real>) {
+    return load(from);
+  } else {
+    return T::template widen<V>(
+        __builtin_convertvector(load<Vector<uint16_t>>(from), Vector<uint32_t>));
+  }
+}
 
 // A place in a matrix, and the strides from it.
 template <class T>
@@ -182,17 +204,22 @@ void copy_matrix(Strided<To> to, Strided<From> from, int64_t rows, int64_t colum
   }
 }
 
+// Calls body(pointer) with the view's data as its own type.
+template <class Body>
+KASAM_INLINE void with_data(const View& view, Body body) {
+  if constexpr (kIsFloat) {
+    if (view.dtype == DType::kBFloat16) return body(static_cast<BFloat16*>(view.data));
+    if (view.dtype == DType::kFloat16) return body(static_cast<Float16*>(view.data));
+  }
+  body(static_cast<Real*>(view.data));
+}
+
 template <class Body>
 KASAM_INLINE void with_elements(const Region& region, Body body) {
-  const auto call = [&](auto* data) KASAM_LAMBDA {
+  with_data(region.view, [&](auto* data) KASAM_LAMBDA {
     body(Strided<std::remove_pointer_t<decltype(data)>>{data + region.offset, region.row,
                                                         region.column});
-  };
-  using Brain = std::conditional_t<kIsFloat, BFloat16, Real>;
-  using Half = std::conditional_t<kIsFloat, Float16, Real>;
-  if (region.view.dtype == kRealType) return call(static_cast<Real*>(region.view.data));
-  if (region.view.dtype == DType::kBFloat16) return call(static_cast<Brain*>(region.view.data));
-  call(static_cast<Half*>(region.view.data));
+  });
 }
 
 KASAM_INLINE void read(Tile to, const Region& from, int64_t rows, int64_t columns) {

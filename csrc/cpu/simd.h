@@ -197,10 +197,14 @@ KASAM_INLINE Vec sum_each(const Vec* v) {
   }
 }
 
-KASAM_INLINE Real sum_lanes(Vec vector) {
-  Real sum = 0;
-  for (int lane = 0; lane < kLanes; ++lane) sum += vector[lane];
-  return sum;
+template <class V>
+KASAM_INLINE Real sum_lanes(V vector) {
+  constexpr int kHalf = kLanesOf<V> / 2;
+  if constexpr (kHalf == 1) {
+    return vector[0] + vector[1];
+  } else {
+    return sum_lanes(lanes_of<0, kHalf>(vector) + lanes_of<kHalf, kHalf>(vector));
+  }
 }
 
 KASAM_INLINE void fill(Real* to, int64_t count, Real value = 0) { std::fill_n(to, count, value); }

@@ -52,6 +52,22 @@ KASAM_INLINE void for_tiles(Range columns, Range outputs, Body body) {
   }
 }
 
+// The largest blocks of a task. x is loaded for several blocks of features at once.
+struct BlockSizes {
+  int64_t rows, columns, width, features, loaded_features;
+
+  int64_t tile_size() const { return round_up(rows, kLanes) * width; }
+  int64_t tiles() const { return ceil_div(columns, kTileWidth); }
+};
+
+// One tile of one block of features. Features count within their group.
+struct Step {
+  const Patch& patch;
+  const ColumnTile& tile;
+  int64_t tile_index, rows;
+  Range features, loaded;
+};
+
 // Each level of each feature is a unit. With many rows a unit holds its level's whole reach. With
 // few it holds just the window of each row's cell, so that the cost does not depend on K.
 class Slab {
@@ -66,8 +82,13 @@ class Slab {
                                   : problem.num_basis + 1;
   }
 
-  Slab(Scratch& scratch, const Problem& problem, int64_t features, int64_t rows, int64_t width)
-      : gathered(gathers(problem, rows)), window(problem.order + 1), problem_(problem) {
+  Slab(Scratch& scratch, const Problem& problem, const BlockSizes& block)
+      : gathered(gathers(problem, block.rows)),
+        window(problem.order + 1),
+        problem_(problem),
+        base_tile_size_(problem.base.data ? block.loaded_features * block.width : 0),
+        bases_(scratch.take<Real>(block.tiles() * base_tile_size_)) {
+    const int64_t rows = block.rows, features = block.features, width = block.width;
     for (int level = 0; level < problem.num_levels; ++level) {
       level_rows[level] = int32_t(used_rows_);
       used_rows_ += gathered ? rows * window : reach_of(problem, problem.levels[level]).rows;
@@ -78,7 +99,7 @@ class Slab {
     feature_rows = gathered ? used_rows_
                             : problem.num_basis + round_up(used_rows_ - problem.num_basis, period);
     data = scratch.take<Real>(features * feature_rows * width);
-    base = scratch.take<Real>(features * width);
+
     if (gathered) {
       const int64_t count = round_up(rows, kLanes) * features * problem.num_levels;
       own_windows_ = scratch.take<int32_t>(count);
@@ -95,94 +116,120 @@ class Slab {
     return gathered ? own_windows_ : entries.cells;
   }
 
-  // `features` count within the group.
-  void read(const Entries& entries, const Patch& patch, const ColumnTile& tile, Range features,
-            int64_t rows) const {
-    const int64_t stride = tile.stride();
-    for_features(tile, features, [&](Real* rows) { tile.pad(rows, used_rows_); });
-    for_windows(entries, patch, tile, features, rows, problem_.weight,
-                [&](Tile to, const Level& level, Range window, int64_t offset, int64_t columns)
-                    KASAM_LAMBDA { read_window(to, problem_, level, window, offset, columns); });
+  void read(const Entries& entries, const Step& step) {
+    const int64_t stride = step.tile.stride();
+    for_features(step, [&](Real* rows) { step.tile.pad(rows, used_rows_); });
+    for_segments(entries, step, problem_.weight,
+                 [&](Tile to, const Level& level, Range window, int64_t offset, int64_t columns)
+                     KASAM_LAMBDA { read_window(to, problem_, level, window, offset, columns); });
     if (entries.differenced) {
-      for_features(tile, features, [&](Real* at) {
+      for_features(step, [&](Real* at) {
         for (Real* end = at + (used_rows_ - 1) * stride; at < end; at += kLanes) {
           store(at, load(at + stride) - load(at));
         }
       });
     }
     if (!entries.has_base) return;
-    tile.pad(base, features.size());
-    for (const auto& segment : tile) {
-      cpu::read({base + segment.column, stride, 1},
-                base_region(problem_.base, patch, segment, features), features.size(),
-                segment.count);
-    }
+    // The base weight's rows run along the features, so it moves with x, a cache line at a time.
+    point_base(step);
+    if (step.features.begin != step.loaded.begin) return;
+    step.tile.pad(base, step.loaded.size());
+    for_base_segments(step, problem_.base,
+                      [](Tile to, const Region& from, int64_t rows, int64_t columns) {
+                        cpu::read(to, from, rows, columns);
+                      });
   }
 
-  void clear(const ColumnTile& tile, Range features) const {
-    for_features(tile, features, [&](Real* rows) { fill(rows, used_rows_ * tile.stride()); });
-    fill(base, features.size() * tile.stride());
+  void clear(const Entries& entries, const Step& step) {
+    for_features(step, [&](Real* rows) { fill(rows, used_rows_ * step.tile.stride()); });
+    if (!entries.has_base) return;
+    point_base(step);
+    fill(base, step.features.size() * step.tile.stride());
   }
 
-  void write(const Table& to_weight, const Table& to_base, const Entries& entries,
-             const Patch& patch, const ColumnTile& tile, Range features, int64_t rows,
+  void write(const Table& to_weight, const Table& to_base, const Entries& entries, const Step& step,
              Write how) const {
     if (to_weight.data) {
-      for_windows(entries, patch, tile, features, rows, to_weight,
-                  [&](Tile from, const Level& level, Range window, int64_t offset,
-                      int64_t columns) KASAM_LAMBDA {
-                    write_window(to_weight, from, problem_, level, window, offset, columns, how);
-                  });
+      for_segments(entries, step, to_weight,
+                   [&](Tile from, const Level& level, Range window, int64_t offset,
+                       int64_t columns) KASAM_LAMBDA {
+                     write_window(to_weight, from, problem_, level, window, offset, columns, how);
+                   });
     }
-    if (!to_base.data) return;
-    for (const auto& segment : tile) {
-      cpu::write(base_region(to_base, patch, segment, features),
-                 {base + segment.column, tile.stride(), 1}, features.size(), segment.count, how);
-    }
+    if (!to_base.data || step.features.end != step.loaded.end) return;
+    for_base_segments(step, to_base,
+                      [how](Tile from, const Region& to, int64_t rows, int64_t columns) {
+                        cpu::write(to, from, rows, columns, how);
+                      });
   }
 
   const bool gathered;
   const int window;
   int64_t feature_rows;
   int32_t level_rows[kMaxLevels];  // where each level starts within a feature
-  Real *data, *base;
+  Real* data;
+  Real* base = nullptr;  // a row for each of the step's features
 
  private:
-  static Region base_region(const Table& table, const Patch& patch,
-                            const ColumnTile::Segment& segment, Range features) {
-    const int64_t offset = features.begin * table.input + patch.tap_offset(segment.tap, table) +
-                           segment.output * table.output;
-    return {table, offset, table.input, table.output};
+  void point_base(const Step& step) {
+    base = bases_ + step.tile_index * base_tile_size_ +
+           (step.features.begin - step.loaded.begin) * step.tile.stride();
   }
 
   template <class Body>
-  KASAM_LAMBDA void for_features(const ColumnTile& tile, Range features, Body body) const {
-    for (int64_t at = 0; at < features.size(); ++at) body(data + at * feature_rows * tile.stride());
+  KASAM_LAMBDA void for_base_segments(const Step& step, const Table& table, Body body) const {
+    const Tile all{bases_ + step.tile_index * base_tile_size_, step.tile.stride(), 1};
+    for (const auto& segment : step.tile) {
+      const int64_t offset = step.loaded.begin * table.input +
+                             step.patch.tap_offset(segment.tap, table) +
+                             segment.output * table.output;
+      body(all.at(0, segment.column), Region{table, offset, table.input, table.output},
+           step.loaded.size(), segment.count);
+    }
   }
 
   template <class Body>
-  KASAM_LAMBDA void for_windows(const Entries& entries, const Patch& patch, const ColumnTile& tile,
-                                Range features, int64_t rows, const Table& table, Body body) const {
-    const Tile all{data, tile.stride(), 1};
-    for (const auto& segment : tile) {
-      const int64_t origin = patch.tap_offset(segment.tap, table) + segment.output * table.output;
-      for (int64_t feature = 0, unit = 0; feature < features.size(); ++feature) {
-        const int64_t offset = origin + (features.begin + feature) * table.input;
-        for (int index = 0; index < problem_.num_levels; ++index, ++unit) {
-          const Level& level = problem_.levels[index];
-          const Reach reach = reach_of(problem_, level);
-          const Tile place = all.at(feature * feature_rows + level_rows[index], segment.column);
-          for (int64_t row = 0; row < (gathered ? rows : 1); ++row) {
-            const int64_t first = reach.first + (gathered ? entries.cell(row, unit) : 0);
-            body(place.at(row * window, 0), level,
-                 {first, first + (gathered ? window : reach.rows)}, offset, segment.count);
-          }
+  KASAM_LAMBDA void for_features(const Step& step, Body body) const {
+    for (int64_t at = 0; at < step.features.size(); ++at)
+      body(data + at * feature_rows * step.tile.stride());
+  }
+
+  // Calls body(first row in the slab, feature, level, window of the level's rows).
+  template <class Body>
+  KASAM_LAMBDA void for_windows(const Entries& entries, Range features, int64_t rows,
+                                Body body) const {
+    for (int64_t at = 0, unit = 0; at < features.size(); ++at) {
+      for (int index = 0; index < problem_.num_levels; ++index, ++unit) {
+        const Level& level = problem_.levels[index];
+        const Reach reach = reach_of(problem_, level);
+        for (int64_t row = 0; row < (gathered ? rows : 1); ++row) {
+          const int64_t first = reach.first + (gathered ? entries.cell(row, unit) : 0);
+          body(at * feature_rows + level_rows[index] + row * window, features.begin + at, level,
+               Range{first, first + (gathered ? window : reach.rows)});
         }
       }
     }
   }
 
+  // Calls body(place in the slab, level, window, offset in `table`, columns).
+  template <class Body>
+  KASAM_LAMBDA void for_segments(const Entries& entries, const Step& step, const Table& table,
+                                 Body body) const {
+    const Tile all{data, step.tile.stride(), 1};
+    for (const auto& segment : step.tile) {
+      const int64_t origin =
+          step.patch.tap_offset(segment.tap, table) + segment.output * table.output;
+      for_windows(entries, step.features, step.rows,
+                  [&](int64_t row, int64_t feature, const Level& level, Range window) KASAM_LAMBDA {
+                    body(all.at(row, segment.column), level, window, origin + feature * table.input,
+                         segment.count);
+                  });
+    }
+  }
+
   const Problem& problem_;
+  const int64_t base_tile_size_;
+  Real* const bases_;
   int64_t used_rows_ = 0;
   int32_t* own_windows_ = nullptr;
 };

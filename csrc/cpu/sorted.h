@@ -184,7 +184,7 @@ class SortedBlock {
         const int64_t first_row = feature * slab_.feature_rows + slab_.level_rows[level];
         (entries.has_base && level == entries.levels - 1 ? with_base : plain)(
             units_[unit], grad, stride, slab_.data + first_row * stride,
-            slab_.base + feature * stride);
+            entries.has_base ? slab_.base + feature * stride : slab_.data);
       }
     }
   }

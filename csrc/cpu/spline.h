@@ -47,6 +47,15 @@ KASAM_INLINE Vec silu(const SiluDerivative<Real>& derivative, Vec x, const Sigmo
   return silu_value(derivative, x, sigmoid.mirrored, sigmoid.value);
 }
 
+// Writes each vector of x, activated and times any `scale`, `stride` after the one before.
+inline void apply_silu(const SiluDerivative<Real>& derivative, const Real* x, const Real* scale,
+                       int64_t count, Real* __restrict out, int64_t stride) {
+  for (int64_t at = 0; at < count; at += kLanes, out += stride) {
+    const Vec value = load(x + at), term = silu(derivative, value, mirrored_sigmoid(value));
+    store(out, scale ? term * load(scale + at) : term);
+  }
+}
+
 // The cells that `locate` can return, and so the window of weight rows that a level can touch.
 struct Reach {
   int32_t first, cells, rows;
@@ -66,10 +75,6 @@ KASAM_INLINE std::pair<double, double> range_of(const Problem& problem, int64_t 
   };
   return bounds.dtype == DType::kFloat64 ? ends(static_cast<double*>(bounds.data))
                                          : ends(static_cast<float*>(bounds.data));
-}
-
-KASAM_INLINE bool same_range(const Problem& problem, int64_t channel, int64_t other) {
-  return range_of(problem, channel) == range_of(problem, other);
 }
 
 // One feature's grid at one level.

@@ -15,21 +15,20 @@ class InputGradient {
   InputGradient(Scratch& scratch, const Problem& problem, const Blocking& block)
       : entries(scratch, problem, block.features, block.rows, problem.derivative + 1,
                 problem.base.data, problem.order > 0 && !Slab::gathers(problem, block.rows)),
-        slab_(scratch, problem, block.features, block.rows, block.width) {}
+        slab_(scratch, problem, block) {}
 
-  void add(const Patch& patch, const ColumnTile& tile, Range features, int64_t rows,
-           const Real* grad, Tile out) const {
-    slab_.read(entries, patch, tile, features, rows);
-    with_form<3>(tile, entries, [&](auto vectors, auto taps, auto base) KASAM_LAMBDA {
-      input_gradient_tile<vectors(), taps(), base()>(entries, slab_, features.size(), rows, grad,
-                                                     out);
+  void add(const Step& step, const Real* grad, Tile out) {
+    slab_.read(entries, step);
+    with_form<3>(step.tile, entries, [&](auto vectors, auto taps, auto base) KASAM_LAMBDA {
+      input_gradient_tile<vectors(), taps(), base()>(entries, slab_, step.features.size(),
+                                                     step.rows, grad, out);
     });
   }
 
   const Entries entries;
 
  private:
-  const Slab slab_;
+  Slab slab_;
 };
 
 // A block of features' weight and base gradients. Sorting the rows by cell lets a cell's sums stay
@@ -39,34 +38,34 @@ class WeightGradient {
   WeightGradient(Scratch& scratch, const Problem& problem, const Blocking& block)
       : entries(scratch, problem, block.features, block.rows, problem.derivative,
                 problem.grad_base.data, false),
-
-        slab_(scratch, problem, block.features, block.rows, block.width) {
-    if (!slab_.gathered && block.rows * problem.num_levels >= problem.num_basis)
+        slab_(scratch, problem, block) {
+    if (!slab_.gathered && block.rows * problem.num_levels >= problem.num_basis) {
       sorted_.emplace(scratch, problem, block, entries, slab_);
+    }
   }
 
   void sort(int64_t features, int64_t rows) const {
     if (sorted_) sorted_->sort(features, rows);
   }
 
-  void add(const Patch& patch, const ColumnTile& tile, Range features, int64_t rows,
-           const Real* grad, const Table& to_weight, const Table& to_base, Write how) const {
-    slab_.clear(tile, features);
+  void add(const Step& step, const Real* grad, const Table& to_weight, const Table& to_base,
+           Write how) {
+    const int64_t features = step.features.size();
+    slab_.clear(entries, step);
     if (sorted_) {
-      sorted_->add_gradient(features.size(), grad, tile.stride());
+      sorted_->add_gradient(features, grad, step.tile.stride());
     } else {
-      with_constant<1, kTileVectors>(tile.vectors, [&](auto vectors) KASAM_LAMBDA {
-        scatter_gradient_tile<decltype(vectors)::value>(entries, slab_, features.size(), rows,
-                                                        grad);
+      with_constant<1, kTileVectors>(step.tile.vectors, [&](auto vectors) KASAM_LAMBDA {
+        scatter_gradient_tile<vectors()>(entries, slab_, features, step.rows, grad);
       });
     }
-    slab_.write(to_weight, to_base, entries, patch, tile, features, rows, how);
+    slab_.write(to_weight, to_base, entries, step, how);
   }
 
   const Entries entries;
 
  private:
-  const Slab slab_;
+  Slab slab_;
   std::optional<SortedBlock> sorted_;
 };
 
@@ -144,13 +143,12 @@ inline void backward_patch(const Problem& problem, const Upstream& y, const Patc
       }
       for_tiles(columns, outputs, [&](int64_t index, const ColumnTile& tile) {
         Real* grad = upstream + index * block.tile_size();
-        if (features.begin == all_features.begin)
+        const Step step{patch, tile, index, rows.size(), features, loaded};
+        if (features.begin == all_features.begin) {
           read_upstream(problem, y, patch, tile, rows, grad);
-        if (inputs) {
-          inputs->add(patch, tile, features, rows.size(), grad, grad_x.tile(features.begin - kept));
         }
-        if (weights)
-          weights->add(patch, tile, features, rows.size(), grad, to_weight, to_base, how);
+        if (inputs) inputs->add(step, grad, grad_x.tile(features.begin - kept));
+        if (weights) weights->add(step, grad, to_weight, to_base, how);
       });
     });
     if (inputs && columns.end == all_columns.end) {

@@ -22,10 +22,10 @@ void forward_patch(const Problem& problem, const Patch& patch, Range all_rows, i
   const Columns scale(scratch, scaled * block.loaded_features, block.rows);
   const Entries entries(scratch, problem, block.features, block.rows, problem.derivative,
                         problem.base.data, false);
-  const Slab slab(scratch, problem, block.features, block.rows, block.width);
+  Slab slab(scratch, problem, block);
   Real* y = scratch.take<Real>(block.tiles() * block.tile_size());
 
-  const auto add_features = [&](Range rows, Range columns, Range features) {
+  const auto add_features = [&](Range rows, Range columns, Range features, Range loaded) {
     for_tiles(columns, outputs, [&](int64_t index, const ColumnTile& tile) {
       const bool first = features.begin == 0;
       Real start[kTileWidth] = {};
@@ -33,7 +33,7 @@ void forward_patch(const Problem& problem, const Patch& patch, Range all_rows, i
         read({start, 0, 1}, {bias, tile.segments[0].output * bias.output, 0, bias.output}, 1,
              tile.width);
       }
-      slab.read(entries, patch, tile, features, rows.size());
+      slab.read(entries, {patch, tile, index, rows.size(), features, loaded});
       // The last features finish a few rows at a time, while those are in L1.
       const bool last = features.end == problem.inputs;
       for_blocks({0, rows.size()}, last ? kRowsInL1 : rows.size(), [&](Range part) {
@@ -58,7 +58,7 @@ void forward_patch(const Problem& problem, const Patch& patch, Range all_rows, i
           const int64_t at = features.begin - loaded.begin;
           entries.locate(problem, features + first_channel, x.tile(at), scale.tile(at),
                          rows.size());
-          add_features(rows, columns, features);
+          add_features(rows, columns, features, loaded);
         });
       });
     });

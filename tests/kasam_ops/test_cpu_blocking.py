@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from conformance import Case, check, random_case, random_conv_case
-from kasam_ops import spline_activation, spline_linear
+from kasam_ops import spline_linear
 from kasam_ops.backends import cpu
 
 pytestmark = pytest.mark.skipif(not cpu.instruction_sets(), reason="the C++ kernels are not built")
@@ -29,8 +29,14 @@ CASES = {
     "one row": Case(rows=1, inputs=150, outputs=200),
     "one row, own ranges": Case(rows=1, inputs=150, outputs=20, per_feature=True),
     "three rows": Case(rows=3, inputs=90, outputs=9, densities=(6, 9)),
-    "gathered": Case(rows=21, inputs=5, outputs=70, densities=(400,)),
-    "gathered periodic": Case(rows=9, outputs=2, densities=(400,), extrapolation="periodic"),
+    "few rows, long": Case(rows=2, inputs=2100, outputs=3, order=1),
+    "few rows, wide": Case(rows=11, inputs=3, outputs=2100, extrapolation="periodic"),
+    "few rows, groups": Case(rows=5, inputs=7, outputs=19, groups=40),
+    "few rows, float16": Case(rows=2, inputs=21, outputs=43, dtype=torch.float16),
+    "few rows, bfloat16": Case(rows=2, inputs=21, outputs=43, dtype=torch.bfloat16),
+    "few rows, large K": Case(rows=21, inputs=5, outputs=70, densities=(400,)),
+    "gathered": Case(rows=77, inputs=5, outputs=70, densities=(600,)),
+    "gathered periodic": Case(rows=70, outputs=2, densities=(600,), extrapolation="periodic"),
     "narrow row blocks": Case(rows=9001, inputs=3, outputs=1),
     "narrow channel blocks": Case(rows=1100, inputs=37, outputs=2, order=5),
     "narrow group blocks": Case(rows=130, inputs=3, outputs=1, groups=23),
@@ -100,11 +106,12 @@ def test_a_million_rows_in_one_cell_sum_accurately(outputs):
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
-def test_every_16_bit_value_converts_as_in_torch(dtype, build):
+@pytest.mark.parametrize("rows", [1, 17])
+def test_every_16_bit_value_converts_as_in_torch(dtype, rows, build):
     values = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(dtype)
     weight = torch.stack([values, values.roll(5)], dim=1)
-    x = torch.zeros(1, len(values), dtype=dtype)
+    x = torch.zeros(rows, 1, dtype=dtype)
     # At the middle of its one cell a linear spline is the mean of two weights, often a tie.
-    y = spline_activation(x, weight, spline_order=1)[0]
+    y = spline_linear(x, weight.t().contiguous()[None], spline_order=1)[0]
     expected = (weight.float() / 2).sum(1).to(dtype)
     torch.testing.assert_close(y, expected, rtol=0, atol=0, equal_nan=True)

@@ -1,0 +1,297 @@
+// The kernels for a few rows. Packing would cost more than the sums, so they read the weights where
+// they lie, a whole row at a time, and locate with vector lanes over the features.
+#pragma once
+
+#include "blocking.h"
+#include "parameter_sums.h"
+
+namespace kasam::cpu {
+namespace {
+
+constexpr int64_t kDirectColumns =
+    2048;  // of x or y in one task, which keeps its rows in the cache
+
+inline bool is_direct(const Problem& problem) {
+  const int64_t rows = all_inputs(problem).rows();
+  const bool few =
+      rows <= (problem.outputs >= 128 ? 16 : 8) || (rows <= 64 && Slab::gathers(problem, rows));
+  return few && is_pointwise(problem) && (problem.weight.output == 1 || problem.outputs == 1) &&
+         (!problem.base.data || problem.base.input == 1 || problem.inputs == 1);
+}
+
+// A weighted sum of `Count` contiguous rows of T.
+template <int Count, class T>
+struct Blend {
+  const T* rows[Count];
+  Real factors[Count];
+
+  template <class V>
+  KASAM_LAMBDA V at(int64_t column, V sum) const {
+    KASAM_UNROLL
+    for (int index = 0; index < Count; ++index)
+      sum += factors[index] * load_as<V>(rows[index] + column);
+    return sum;
+  }
+
+  KASAM_LAMBDA void add_to(Real* __restrict out, int64_t count) const {
+    int64_t column = 0;
+    for (; column + kLanes <= count; column += kLanes)
+      store(out + column, at(column, load(out + column)));
+    for (; column < count; ++column) {
+      KASAM_KEEP_LOOP;
+      out[column] = at(column, out[column]);
+    }
+  }
+
+  KASAM_LAMBDA Real dot(const Real* with, int64_t count) const {
+    int64_t column = 0;
+    Real sum = 0;
+    if (count >= kLanes) {
+      Vec even = {}, odd = {};
+      for (; column + 2 * kLanes <= count; column += 2 * kLanes) {
+        even += at(column, -Vec{}) * load(with + column);
+        odd += at(column + kLanes, -Vec{}) * load(with + column + kLanes);
+      }
+      if (column + kLanes <= count)
+        even += at(column, -Vec{}) * load(with + column), column += kLanes;
+      sum = sum_lanes(even + odd);
+    }
+    for (; column < count; ++column) {
+      KASAM_KEEP_LOOP;
+      sum += at(column, Real(0)) * with[column];
+    }
+    return sum;
+  }
+};
+
+// Some groups, and some inputs of each: all of them, unless there is just one group.
+class DirectTask {
+ public:
+  DirectTask(const Problem& problem, Range groups, Range inputs)
+      : problem_(problem),
+        pixels_(all_inputs(problem)),
+        rows_(pixels_.rows()),
+        groups_(groups),
+        inputs_(inputs),
+        channels_{groups.begin * problem.inputs + inputs.begin,
+                  (groups.end - 1) * problem.inputs + inputs.end},
+        x_(read_rows(problem.x, channels_)),
+        scale_(read_rows(problem.scale, channels_)) {}
+
+  // `outputs` count within a group: all of them, unless there is just one group.
+  void forward(Range outputs) {
+    const Problem& problem = problem_;
+    const Range channels{groups_.begin * problem.outputs + outputs.begin,
+                         (groups_.end - 1) * problem.outputs + outputs.end};
+    const Tile y = zeros(channels.size());
+    if (const Table& bias = problem.bias; bias.data) {
+      read(y, {bias, channels.begin * bias.output, 0, bias.output}, rows_, channels.size());
+    }
+    with_data(problem.weight, [&](const auto* weight) {
+      for_values(problem.weight, weight, outputs.begin, problem.derivative, scale_,
+                 [&](int64_t row, int64_t, int64_t group, const auto& blend) KASAM_LAMBDA {
+                   blend.add_to(&y(row, group * problem.outputs), outputs.size());
+                 });
+    });
+    if (problem.base.data) {
+      const Tile activated = activate(problem.derivative, scale_);
+      with_data(problem.base, [&](const auto* base) {
+        for_base_rows(problem.base, base, outputs,
+                      [&](int64_t row, int64_t first, int64_t output, auto* weights) KASAM_LAMBDA {
+                        y(row, output - outputs.begin) +=
+                            one(weights, 1).dot(&activated(row, first), inputs_.size());
+                      });
+      });
+    }
+    pixels_.write(problem.y, y, {0, rows_}, channels);
+  }
+
+  void backward(const Table& to_weight, const Table& to_base) {
+    const Problem& problem = problem_;
+    const Range outputs{0, problem.outputs};
+    const Tile grad =
+        read_rows(problem.y, {groups_.begin * problem.outputs, groups_.end * problem.outputs});
+    if (problem.grad_x.data) input_gradient(grad);
+    if (to_weight.data) {
+      for_values(to_weight, static_cast<const Real*>(to_weight.data), 0, problem.derivative, scale_,
+                 [&](int64_t row, int64_t, int64_t group, const auto& blend) KASAM_LAMBDA {
+                   for (size_t tap = 0; tap < std::size(blend.rows); ++tap) {
+                     one(&grad(row, group * problem.outputs), blend.factors[tap])
+                         .add_to(const_cast<Real*>(blend.rows[tap]), problem.outputs);
+                   }
+                 });
+    }
+    if (!to_base.data) return;
+    const Tile activated = activate(problem.derivative, scale_);
+    for_base_rows(to_base, static_cast<Real*>(to_base.data), outputs,
+                  [&](int64_t row, int64_t first, int64_t output, Real* sums) KASAM_LAMBDA {
+                    one(&activated(row, first), grad(row, output)).add_to(sums, inputs_.size());
+                  });
+  }
+
+ private:
+  void input_gradient(Tile grad) {
+    const Problem& problem = problem_;
+    const Tile slopes = zeros(channels_.size());
+    if (problem.base.data) {
+      with_data(problem.base, [&](const auto* base) {
+        for_base_rows(problem.base, base, {0, problem.outputs},
+                      [&](int64_t row, int64_t first, int64_t output, auto* weights) KASAM_LAMBDA {
+                        one(weights, grad(row, output)).add_to(&slopes(row, first), inputs_.size());
+                      });
+      });
+      const Tile activated = activate(problem.derivative + 1, {});
+      for (int64_t at = 0; at < rows_ * slopes.row; ++at) slopes.data[at] *= activated.data[at];
+    }
+    with_data(problem.weight, [&](const auto* weight) {
+      for_values(problem.weight, weight, 0, problem.derivative + 1, {},
+                 [&](int64_t row, int64_t channel, int64_t group, const auto& blend) KASAM_LAMBDA {
+                   slopes(row, channel) +=
+                       blend.dot(&grad(row, group * problem.outputs), problem.outputs);
+                 });
+    });
+    pixels_.write(problem.grad_x, slopes, {0, rows_}, channels_);
+  }
+
+  template <class T>
+  KASAM_INLINE Blend<1, T> one(const T* row, Real factor) {
+    return {{row}, {factor}};
+  }
+
+  // Each row has a spare vector, since locating starts at any channel.
+  Tile zeros(int64_t columns) {
+    const int64_t stride = round_up(columns, kLanes) + kLanes;
+    const Tile tile{scratch_.take<Real>(rows_ * stride), stride, 1};
+    fill(tile.data, rows_ * stride);
+    return tile;
+  }
+
+  Tile read_rows(const Signal& signal, Range channels) {
+    if (!signal.data) return {};
+    const Tile tile = zeros(channels.size());
+    pixels_.read(tile, signal, {0, rows_}, channels);
+    return tile;
+  }
+
+  Tile activate(int derivative, Tile scale) {
+    const Tile out{scratch_.take<Real>(rows_ * x_.row), x_.row, 1};
+    apply_silu(make_silu_derivative<Real>(derivative), x_.data, scale.data, rows_ * x_.row,
+               out.data, kLanes);
+    return out;
+  }
+
+  // Calls body(row, first channel, output, that output's weights), counting within the task.
+  template <class T, class Body>
+  KASAM_LAMBDA void for_base_rows(const Table& table, T* data, Range outputs, Body body) const {
+    for (int64_t group = 0; group < groups_.size(); ++group) {
+      for (int64_t output = outputs.begin; output < outputs.end; ++output) {
+        T* weights = data + ((groups_.begin + group) * problem_.outputs + output) * table.output +
+                     inputs_.begin * table.input;
+        for (int64_t row = 0; row < rows_; ++row) {
+          body(row, group * problem_.inputs, group * problem_.outputs + output, weights);
+        }
+      }
+    }
+  }
+
+  // Calls body(row, channel, group, blend of the value's rows of `table`), counting within the
+  // task.
+  template <class T, class Body>
+  void for_values(const Table& table, const T* data, int64_t first_output, int derivative,
+                  Tile scale, Body body) {
+    constexpr int64_t kRun = 64;
+    const Problem& problem = problem_;
+    const Entries entries(scratch_, problem, rows_, kRun, derivative, false, false);
+    int64_t group = 0, input = inputs_.begin;
+    for (int64_t first = 0, count; first < channels_.size(); first += count) {
+      // A run of channels with one range passes for the rows of one feature.
+      const int64_t channel = channels_.begin + first,
+                    most = std::min(kRun, channels_.size() - first);
+      for (count = 1;
+           count < most && range_of(problem, channel + count) == range_of(problem, channel);)
+        ++count;
+      for (int64_t row = 0; row < rows_; ++row) {
+        entries.locate_feature(problem, row, channel, &x_(row, first),
+                               scale.data ? &scale(row, first) : nullptr, count);
+      }
+      with_constant<1, kMaxOrder + 1>(entries.taps, [&](auto taps) {
+        for (int64_t at = 0; at < count; ++at) {
+          const T* origin =
+              data + input * table.input +
+              ((groups_.begin + group) * problem.outputs + first_output) * table.output;
+          const Real* values = entries.values + at / kLanes * entries.values_stride + at % kLanes;
+          for (int64_t row = 0, unit = 0; row < rows_; ++row) {
+            for (int level = 0; level < entries.levels;
+                 ++level, ++unit, values += taps() * kLanes) {
+              body(row, first + at, group,
+                   blend_of<taps()>(problem.levels[level], entries.cell(at, unit), values, origin,
+                                    table.basis));
+            }
+          }
+          if (++input == problem.inputs) input = 0, ++group;
+        }
+      });
+    }
+  }
+
+  template <int Taps, class T>
+  KASAM_LAMBDA Blend<Taps, T> blend_of(const Level& level, int64_t cell, const Real* values,
+                                       const T* origin, int64_t stride) const {
+    const int64_t first = cell + reach_of(problem_, level).first;
+    const bool whole = first >= 0 && first + Taps <= level.num_basis;
+    Blend<Taps, T> blend;
+    KASAM_UNROLL
+    for (int tap = 0; tap < Taps; ++tap) {
+      int64_t row = first + tap;
+      blend.factors[tap] = values[tap * kLanes];
+      if (!whole && problem_.extrapolation == Extrapolation::kPeriodic) {
+        row %= level.num_basis;
+      } else if (!whole && (row < 0 || row >= level.num_basis)) {
+        row = row < 0 ? 0 : level.num_basis - 1, blend.factors[tap] = 0;
+      }
+      blend.rows[tap] = origin + (level.first_row + row) * stride;
+    }
+    return blend;
+  }
+
+  const Problem& problem_;
+  Scratch scratch_;
+  const Lattice pixels_;
+  const int64_t rows_;
+  const Range groups_, inputs_, channels_;
+  const Tile x_, scale_;
+};
+
+inline void direct_forward(const Problem& problem) {
+  const int threads = threads_for(pass_cycles(problem) / 2);
+  const Range groups{0, problem.groups}, outputs{0, problem.outputs};
+  if (problem.groups >= threads && problem.outputs <= kDirectColumns) {
+    return parallel_tasks(threads, threads, [&](int64_t task) {
+      DirectTask(problem, groups.part(task, threads), {0, problem.inputs}).forward(outputs);
+    });
+  }
+  const int64_t wanted = std::min(ceil_div(threads, problem.groups), ceil_div(problem.outputs, 64));
+  const int64_t parts = round_up(ceil_div(problem.outputs, kDirectColumns), wanted);
+  parallel_tasks(problem.groups * parts, threads, [&](int64_t task) {
+    DirectTask(problem, Range{0, 1} + task / parts, {0, problem.inputs})
+        .forward(outputs.part(task % parts, parts, 16));
+  });
+}
+
+inline void direct_backward(const Problem& problem) {
+  const int threads = threads_for(pass_cycles(problem));
+  const Range groups{0, problem.groups}, inputs{0, problem.inputs};
+  const int64_t parts =
+      round_up(ceil_div(problem.groups * problem.inputs, kDirectColumns), threads);
+  const int64_t group_parts = std::min(problem.groups, parts);
+  const int64_t input_parts = std::min(problem.inputs, ceil_div(parts, group_parts));
+  run_backward(problem, threads, group_parts * input_parts, 1, true,
+               [&](int64_t task, int64_t, const Table& to_weight, const Table& to_base) {
+                 DirectTask(problem, groups.part(task / input_parts, group_parts),
+                            inputs.part(task % input_parts, input_parts))
+                     .backward(to_weight, to_base);
+               });
+}
+
+}  // namespace
+}  // namespace kasam::cpu
