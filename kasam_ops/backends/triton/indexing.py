@@ -13,18 +13,18 @@ def span(L: tl.constexpr, block: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
 @triton.jit
 def unravel(L: tl.constexpr, index: tl.tensor, size: tl.tuple) -> tl.tuple:
     """A row's or pixel's place: its sample, and then its position along each axis."""
-    place = (index,)
+    place = [index]
     for axis in tl.static_range(L.axes - 1, -1, -1):
-        place = (place[0] // size[axis], place[0] % size[axis]) + place[1:]
+        place = [place[0] // size[axis], place[0] % size[axis]] + place[1:]
     return place
 
 
 @triton.jit
 def unravel_edge(L: tl.constexpr, edge: tl.tensor) -> tl.tuple:
     """An edge's input, and then its tap along each axis."""
-    place = (edge,)
+    place = [edge]
     for axis in tl.static_range(L.axes - 1, -1, -1):
-        place = (place[0] // L.kernel[axis], place[0] % L.kernel[axis]) + place[1:]
+        place = [place[0] // L.kernel[axis], place[0] % L.kernel[axis]] + place[1:]
     return place
 
 
