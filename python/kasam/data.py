@@ -126,7 +126,7 @@ def _download(dataset: str) -> list[Path]:
         from torchvision import datasets  # type: ignore[import-untyped, import-not-found, unused-ignore]
     except ImportError as error:
         raise ImportError(
-            f"downloading {dataset} needs torchvision: pip install 'kasam[data]', "
+            f"downloading {dataset} needs torchvision: pip install torchvision, "
             "or name a folder that has its files"
         ) from error
     try:

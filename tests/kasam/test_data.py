@@ -127,7 +127,7 @@ def test_a_download_that_cannot_happen_says_why(datasets, monkeypatch):
     with pytest.raises(OSError, match=r"could not download MNIST.*no route"):
         data.load("mnist")
     monkeypatch.setitem(sys.modules, "torchvision", None)
-    with pytest.raises(ImportError, match=r"kasam\[data\]"):
+    with pytest.raises(ImportError, match="pip install torchvision"):
         data.load("mnist")
 
 

@@ -100,7 +100,7 @@ def _linear_only(setting: Setting) -> str | None:
 
 def _missing(package: str) -> str | None:
     found = importlib.util.find_spec(package) is not None
-    return None if found else "not installed: pip install 'kasam[bench]'"
+    return None if found else "not installed: pip install inkan torchcurves"
 
 
 def _same_as(extrapolation: str | None, case: Case) -> str | None:

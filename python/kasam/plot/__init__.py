@@ -1,4 +1,4 @@
-"""Pictures of learned splines. Drawing needs matplotlib: `pip install kasam[plot]`."""
+"""Pictures of learned splines. Drawing needs matplotlib: `pip install matplotlib`."""
 
 from kasam.plot.diagram import network
 from kasam.plot.functions import bases, edges, shape_functions

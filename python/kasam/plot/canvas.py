@@ -22,7 +22,7 @@ def new_figure(width: float, height: float) -> "Figure":
     try:
         from matplotlib import pyplot
     except ImportError as error:
-        raise ImportError("kasam.plot needs matplotlib: pip install 'kasam[plot]'") from error
+        raise ImportError("kasam.plot needs matplotlib: pip install matplotlib") from error
     return pyplot.figure(figsize=(width, height), layout="constrained")
 
 
