@@ -39,7 +39,8 @@ sanitize: dev
 		$(INSTALL) --no-deps --upgrade --target build/sanitize .
 	LD_PRELOAD="$$(g++ -print-file-name=libasan.so) $$(g++ -print-file-name=libstdc++.so)" \
 		ASAN_OPTIONS=detect_leaks=0 UBSAN_OPTIONS=print_stacktrace=1 \
-		$(BIN)/pytest -o pythonpath="build/sanitize tests" --capture=sys -k cpu tests/kasam_ops
+		$(BIN)/pytest -o pythonpath="build/sanitize tests" --capture=sys -k cpu \
+		--ignore tests/kasam_ops/cuda tests/kasam_ops
 
 # Needs no network, so it uses the torch, Triton and pytest that PYTHON already has.
 gpu-check:
