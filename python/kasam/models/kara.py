@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from kasam.layers.base import Device
+from kasam.layers.base import Device, SplineLayer
 from kasam.layers.conv import SplineConv2d
 from kasam.layers.linear import SplineLinear
 from kasam.sparsity import sparsity_loss
@@ -89,6 +89,18 @@ class KARA(nn.Module):
         self.decoder = nn.Sequential(
             *second.modules(_HIDDEN_RANGE, True, factory), nn.Sigmoid(), nn.Unflatten(1, shape)
         )
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        for layer in itertools.chain(self.encoder, self.decoder):
+            if isinstance(layer, SplineLayer):
+                layer.reset_parameters()
+                # Normalisation keeps the signal's size, so the base term can start as small as
+                # nn.Linear does. It is then sooner unlearned at the paper's learning rate.
+                assert layer.base_weight is not None
+                nn.init.kaiming_uniform_(layer.base_weight, math.sqrt(5))
+            elif isinstance(layer, nn.Linear | nn.Conv2d | nn.BatchNorm1d | nn.BatchNorm2d):
+                layer.reset_parameters()
 
     def encode(self, images: Tensor) -> Tensor:
         """[..., *image_shape] to standardised codes, [..., latent_dim]."""

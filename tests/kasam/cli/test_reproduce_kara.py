@@ -76,12 +76,11 @@ def test_it_learns_and_gives_the_tables_the_figures_and_the_times(arguments, tmp
     assert main(arguments("--fashion-mnist clothes --baseline eager")) == 0
     printed, progress = capsys.readouterr()
     assert "21/21" in progress
-    digits, clothes = report()["cells"]
-    for record, published in ((digits, "0.0095 90.01"), (clothes, "0.0095 79.92")):
-        assert record["accuracy"] == 100
-        assert record["mse"] < 0.037  # half of the mean image's error
-        mse, accuracy = published.split()
-        row = f"sila la 16 0.01 {record['mse']:.4f} {mse} 100.00 {accuracy}"
+    records = {record["cell"]["dataset"]: record for record in report()["cells"]}
+    for dataset, accuracy in (("mnist", 90.01), ("fashion-mnist", 79.92)):
+        mse = records[dataset]["mse"]
+        assert mse < 0.037  # half of the mean image's error
+        row = f" {dataset} sila la 16 0.01 {mse:.4f} 0.0095 100.00 {accuracy}"
         assert row in " ".join(printed.split())
     assert all(f"Table {name}" in printed for name in ("1a", "1b", "1c", "2"))
     assert f"dense eager {report()['epoch_seconds']['dense']:.2f} s" in printed

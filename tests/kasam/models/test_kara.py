@@ -68,6 +68,17 @@ def test_a_half_can_be_one_layer(encoder, decoder):
     assert model(x).shape == x.shape
 
 
+@every_kind
+def test_resetting_fills_a_model_from_the_meta_device(encoder, decoder):
+    model, x = small(encoder=encoder, decoder=decoder)
+    late = small(encoder=encoder, decoder=decoder, device="meta")[0].to_empty(device="cpu")
+    model(x)
+    for each in (model, late):
+        torch.manual_seed(1)
+        each.reset_parameters()
+    torch.testing.assert_close(late.state_dict(), model.state_dict(), rtol=0, atol=0)
+
+
 def test_any_leading_axes_are_a_batch():
     model, x = small()
     y = model.eval()(x)
