@@ -66,7 +66,8 @@ def run(args: argparse.Namespace) -> int:
     write_json(folder / "results.json", report, indent=1)
     for name, summary in summaries.items():
         number = list(TARGETS).index(name) + 1
-        print(f"\nTable {number}, experiment {name}: test MAE, mean (std) of {trials} trials\n")
+        scope = "one trial" if trials == 1 else f"mean (std) of {trials} trials"
+        print(f"\nTable {number}, experiment {name}: test MAE, {scope}\n")
         print(_scores(summary["rows"], judge=not args.quick))
         if trials > 1:
             print(f"\n{_welch(summary['welch_p'])}")
