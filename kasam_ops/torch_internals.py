@@ -24,8 +24,11 @@ _dispatch_mode_count = torch._C._len_torch_dispatch_stack
 
 
 def is_exporting() -> bool:
-    """`torch.compiler.is_exporting`, which torch 2.11 takes for True in any compiled function."""
-    return torch.compiler._is_exporting_flag
+    """`torch.compiler.is_exporting`, which torch 2.11 takes for True in any compiled function.
+
+    The flag behind it tells the two apart there. Torch 2.16 has no such flag, and needs none.
+    """
+    return torch.compiler.is_exporting() and getattr(torch.compiler, "_is_exporting_flag", True)
 
 
 def is_forward_mode() -> bool:

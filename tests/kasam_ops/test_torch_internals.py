@@ -5,6 +5,7 @@ import torch
 from torch import func
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.jit._trace import trace  # no longer public in torch 2.16, but the ONNX exporter traces
 from torch.nn.utils import prune
 
 import kasam
@@ -44,7 +45,7 @@ def test_assert_async():
         (internals.is_transforming, func.grad),
         (internals.is_forward_mode, func.jacfwd),
         (internals.is_forward_mode, lambda f: lambda x: func.jvp(f, (x,), (x,))),
-        (internals.is_jit_tracing, lambda f: lambda x: torch.jit.trace(f, x)),
+        (internals.is_jit_tracing, lambda f: lambda x: trace(f, x)),
     ],
 )
 def test_the_flags(probe, wrap):
@@ -89,6 +90,11 @@ def test_tensors_are_not_plain_while_pytorch_watches_them(wrap):
     for probe in (lambda x: internals.are_plain((x, None)), internals.is_readable, is_as_before):
         assert seen_under(plainly, probe)
         assert not seen_under(wrap, probe)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.trace")
+def test_a_guard_sees_the_torchscript_tracer():
+    assert not seen_under(lambda f: lambda x: trace(f, x), internals.guard(X))
 
 
 def test_lazy_tensors_are_not_plain():

@@ -209,6 +209,7 @@ def test_a_convolution_exports_for_any_image_size():
 
 @for_every_layer
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*torch.jit.trace")
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no torch.jit.trace")
 def test_jit_trace(layer):
     module, x = layer.build(), layer.batch(9)
     traced = torch.jit.trace(module, layer.batch(seed=2), check_trace=False)
