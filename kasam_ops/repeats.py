@@ -80,6 +80,8 @@ def remember(call: Call, bounds: Tensor | None, x: Tensor, weight: Tensor, *rest
     # The guard sees neither autocast's dtype nor what decides whether a gradient is sparse.
     if call.backend == "reference" or call.spec.sparse or internals.any_autocast_enabled():
         return
+    if bounds is not None and bounds.requires_grad:
+        return  # refused once gradients are on, which the guard does not see
     if len(_known) >= _MOST_SHAPES:
         _known.clear()
     present = [_ABSENT[index] if each is None else each for index, each in enumerate(tensors)]

@@ -8,7 +8,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 import kasam
-from public_layers import LAYERS
+from public_layers import LAYERS, training_results
 
 # These start from a ramp, which is not sharded.
 WITHOUT_BASE = {
@@ -58,6 +58,7 @@ def run_layer(layer, mesh):
         "fsdp in bfloat16": gathered(train(in_bfloat16, x.float())),
         "fsdp penalty": penalty(fully_shard(layer.build(), mesh=mesh), gathered),
         "fsdp from meta": sharded_from_meta(layer.construct, mesh)(x.float()).detach(),
+        "same seed": training_results(layer.build(torch.float32), layer.batch(200, torch.float32)),
     }
 
 

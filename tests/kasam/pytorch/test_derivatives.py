@@ -201,3 +201,19 @@ def test_training_on_a_derivative_taken_by_torch_func(layer):
 def test_functionalize(layer):
     module, x = layer.build().requires_grad_(False), layer.batch(2)
     assert_close(func.functionalize(module)(x), module(x))
+
+
+@for_every_layer
+def test_a_gradient_by_the_grid_is_refused_and_not_zero(layer):
+    module, x = layer.build(), layer.batch()
+    grids = {name: each for name, each in module.named_buffers() if name.endswith("grid")}
+    with pytest.raises(ValueError, match="grid gets no gradient"):
+        func.grad(lambda grids: func.functional_call(module, grids, x).sum())(grids)
+
+    expected = module(x)
+    for grid in grids.values():
+        grid.requires_grad_()
+    with torch.no_grad():
+        assert torch.equal(module(x), expected)
+    with pytest.raises(ValueError, match="grid gets no gradient"):
+        module(x)

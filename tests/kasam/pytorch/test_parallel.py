@@ -36,6 +36,7 @@ def test_two_processes_train_as_one_does(ranks):
             assert_close(found[name]["fsdp in bfloat16"], expected, torch.bfloat16)
             assert_close(found[name]["fsdp penalty"], worker["penalty"](layer.build()))
             assert found[name]["fsdp from meta"].isfinite().all()
+        assert all_equal(*(found[name]["same seed"] for found in ranks))
     for found in ranks:
         assert "sparse=True does not work under DistributedDataParallel" in found["sparse ddp"]
         assert torch.equal(found["ramp"], worker["WITHOUT_BASE"]["ramp"]().spline_weight)
