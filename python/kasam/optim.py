@@ -18,7 +18,8 @@ class LazyAdam(torch.optim.Optimizer):
     rows that it holds: the other rows and their moments stay bit-identical, with no weight decay
     either. As in `torch.optim.SparseAdam`, bias correction counts the steps of the whole tensor.
 
-    The arguments and the state are `torch.optim.Adam`'s.
+    The state is `torch.optim.Adam`'s, and so are the arguments, without `capturable` and
+    `differentiable`. A CUDA graph can capture a step on dense gradients with `fused=True`.
     """
 
     def __init__(
@@ -50,8 +51,25 @@ class LazyAdam(torch.optim.Optimizer):
         with torch.enable_grad():
             loss = None if closure is None else closure()
         for group in self.param_groups:
+            self._check_group(group)
+        for group in self.param_groups:
             self._step_group(group)
         return loss
+
+    def _check_group(self, group: dict[str, Any]) -> None:
+        """Refuses what would otherwise give a wrong update without an error."""
+        capturing = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+        if capturing and not group["fused"]:
+            raise RuntimeError(
+                "a CUDA graph would replay LazyAdam with a fixed step count: pass fused=True"
+            )
+        for parameter in group["params"]:
+            mean = self.state.get(parameter, {}).get("exp_avg")
+            if parameter.grad is not None and mean is not None and mean.shape != parameter.shape:
+                raise ValueError(
+                    f"the optimiser's state has shape {tuple(mean.shape)}, but its parameter has "
+                    f"shape {tuple(parameter.shape)}: it belongs to another model or grid"
+                )
 
     def _step_group(self, group: dict[str, Any]) -> None:
         moments = ["exp_avg", "exp_avg_sq"] + ["max_exp_avg_sq"] * group["amsgrad"]

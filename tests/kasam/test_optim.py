@@ -76,6 +76,45 @@ def test_training_resumes_exactly_from_a_state_dict():
     assert torch.equal(model.spline_weight, resumed.spline_weight)
 
 
+@pytest.mark.parametrize("sparse", [False, True])
+def test_a_state_from_another_grid_is_refused_before_anything_moves(sparse):
+    def optimizer_of(model):
+        return LazyAdam([{"params": [model.bias]}, {"params": [model.spline_weight]}])
+
+    finer, model = kasam.SplineLinear(3, 2, grid_size=200, dtype=torch.float64), layer(sparse)
+    saved, optimizer = optimizer_of(finer), optimizer_of(model)
+    train(finer, saved, batches())
+    optimizer.load_state_dict(saved.state_dict())
+    with pytest.raises(ValueError, match=r"state has shape \(3, 203, 2\)"):
+        train(model, optimizer, batches())
+    torch.testing.assert_close(model.state_dict(), layer(sparse).state_dict(), rtol=0, atol=0)
+
+
+def test_a_cuda_graph_may_capture_only_a_fused_step(monkeypatch):
+    model = layer(False)
+    model(batches()[0]).sum().backward()
+    plain, fused = (LazyAdam(model.parameters(), fused=fused) for fused in (None, True))
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
+    with pytest.raises(RuntimeError, match="fused=True"):
+        plain.step()
+    assert not model.bias.any()
+    fused.step()
+    assert model.bias.all()
+
+
+def test_it_continues_a_run_of_adamw_bit_for_bit():
+    plain = layer(False)
+    adamw = torch.optim.AdamW(plain.parameters(), 0.01)
+    train(plain, adamw, batches())
+    lazy = copy.deepcopy(plain)
+    optimizer = LazyAdam(lazy.parameters())
+    optimizer.load_state_dict(copy.deepcopy(adamw.state_dict()))
+    train(plain, adamw, batches())
+    train(lazy, optimizer, batches())
+    torch.testing.assert_close(lazy.state_dict(), plain.state_dict(), rtol=0, atol=0)
+
+
 def test_a_closure_with_a_gradient_that_has_no_rows():
     model = layer(True)
 

@@ -132,6 +132,25 @@ def test_torch_optimizers_train_it(optimizer):
     assert not model.spline_weight[:, 160:].any()
 
 
+@for_both_ways
+@pytest.mark.parametrize("set_to_none", [True, False])
+@pytest.mark.parametrize(
+    "optimizer",
+    [torch.optim.SGD, functools.partial(torch.optim.SGD, momentum=0.9), torch.optim.Adagrad],
+    ids=["SGD", "momentum", "Adagrad"],
+)
+def test_accumulated_steps_equal_those_on_dense_gradients(num_basis, set_to_none, optimizer):
+    sparse, dense, x = twins(num_basis)
+    for layer in (sparse, dense):
+        steps = optimizer(layer.parameters(), lr=0.1)
+        for shift in (0.0, 0.003, 0.2):
+            steps.zero_grad(set_to_none)
+            for part in (x, x[1:] / 2, x + 0.002):
+                loss_of(layer(part + shift)).backward()
+            steps.step()
+    assert_close(sparse.state_dict(), dense.state_dict())
+
+
 def largest_allocation(step):
     step()
     with profile(profile_memory=True) as profiler:
