@@ -1,9 +1,11 @@
+import dataclasses
 import json
 import math
 import statistics
 import sys
 
 import pytest
+import torch
 from scipy import stats
 
 from kasam.cli import main
@@ -59,9 +61,26 @@ def test_an_interrupted_run_resumes_with_the_missing_trials(reproduce, monkeypat
     assert len(trained) == 7
 
 
-@pytest.mark.parametrize("option", ["--trials", "--workers", "--seed"])
-def test_a_bad_number_is_named_before_any_work(reproduce, option, tmp_path, capsys):
-    assert reproduce(option, "-1") == 2
+@pytest.mark.parametrize(
+    ("change", "device", "message"),
+    [
+        ({"seed": 1}, "cpu", "seed 0, not 1"),
+        ({"task1_epochs": 20}, "cpu", "task1_epochs 200, not 20"),
+        ({}, "meta", "device cpu, not meta"),
+    ],
+)
+def test_trials_of_other_options_are_not_mixed_in(tmp_path, change, device, message):
+    run.run_experiments(tmp_path, Settings(), [], 1, torch.device("cpu"), 1)
+    other = dataclasses.replace(Settings(), **change)
+    with pytest.raises(ValueError, match=message):
+        run.run_experiments(tmp_path, other, [], 1, torch.device(device), 1)
+
+
+@pytest.mark.parametrize(
+    ("option", "value"), [("--trials", 0), ("--workers", 0), ("--seed", -1), ("--seed", 2**64)]
+)
+def test_a_bad_number_is_named_before_any_work(reproduce, option, value, tmp_path, capsys):
+    assert reproduce(option, str(value)) == 2
     assert option in capsys.readouterr().err
     assert not list(tmp_path.iterdir())
 

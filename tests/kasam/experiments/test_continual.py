@@ -9,7 +9,7 @@ from kasam.experiments.continual import methods
 from kasam.experiments.continual.ann import ANN, bump
 from kasam.experiments.continual.published import PUBLISHED, agrees
 from kasam.experiments.continual.stratification import fit_sine
-from kasam.experiments.continual.tasks import NOISE_MAE, Settings, Trial, in_patch, target
+from kasam.experiments.continual.tasks import NOISE_MAE, Data, Settings, Trial, in_patch, target
 
 CPU = torch.device("cpu")
 
@@ -82,6 +82,21 @@ def test_the_best_recipe_learns_the_patch_and_keeps_the_rest_without_the_old_dat
     assert curve["test"][0] > 0.053
     assert curve["test"][-1] < NOISE_MAE + 0.002
     assert methods.mean_error(model, trial.test_inside) < 0.06
+
+
+@pytest.mark.parametrize("label", methods.RECIPES)
+def test_our_recipes_learn_from_task_2s_training_data_alone(label):
+    def weights(*spoiled):
+        trial = Trial(Settings(points=300, task2_epochs=2), "A", 0, "KASAM+PR", CPU)
+        for name in spoiled:
+            setattr(trial, name, Data(*(part / 2 + 0.1 for part in getattr(trial, name))))
+        old = trial.build(methods.MODELS["KASAM+PR"])
+        (model,), _ = methods.follow(methods.RECIPES[label], [trial], [old], lambda epochs: None)
+        return torch.nn.utils.parameters_to_vector(model.parameters())
+
+    others = ("train1", "test1", "test2", "test_inside", "test_outside")
+    assert torch.equal(weights(*others), weights())
+    assert not torch.equal(weights("train2"), weights())
 
 
 def test_a_dense_spline_learns_its_points_and_stays_zero_between_them():

@@ -47,7 +47,7 @@ def run(args: argparse.Namespace) -> int:
         raise ImportError(f"{error}; install kasam's 'reproduce' extra") from error
 
     device = args.device
-    seed = whole_number("--seed", args.seed, 0)
+    seed = whole_number("--seed", args.seed, 0, 2**63 - 1)
     trials = _count("--trials", args.trials, 3 if args.quick else 30)
     cores = torch.get_num_threads() if device.type == "cpu" else 1
     workers = _count("--workers", args.workers, cores)

@@ -31,7 +31,8 @@ def run_experiments(
     workers: int,
 ) -> tuple[dict[str, Rows], float]:
     """Each experiment's rows, and the CPU-seconds that their trials took, whenever they ran."""
-    store = ResultStore(folder / "trials", dataclasses.asdict(settings))
+    # Devices round differently, and the report names one device for all its trials.
+    store = ResultStore(folder / "trials", dataclasses.asdict(settings) | {"device": device.type})
     names = {
         (experiment, model): [_name(experiment, model, number) for number in range(trials)]
         for experiment in experiments
