@@ -1,7 +1,8 @@
 """Learning something new in one region of the inputs, and nowhere else."""
 
 import functools
-from typing import Self
+import math
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -31,16 +32,18 @@ class LocalCorrection(nn.Module):
         rank = whole_number("rank", rank, 1)
         corners = _bounding_box(x)
         self.model = frozen_copy(model)
+        probe = x[:2].detach().clone()
         with torch.no_grad():
-            sample = self.model(corners)
-        if sample.dim() != 2:
+            sample = self.model(probe)
+        check_tensor("the model's output", sample)
+        if sample.shape[:-1] != probe.shape[:-1]:
             raise ValueError(
-                "model must map [rows, features] to [rows, outputs], "
-                f"but gave shape {tuple(sample.shape)} for {tuple(corners.shape)}"
+                "model must map [..., features] to [..., outputs], "
+                f"but gave shape {tuple(sample.shape)} for {tuple(probe.shape)}"
             )
         self.factors = nn.ModuleList(
             Factor(
-                1,
+                x.shape[-1],
                 rank,
                 num_basis=whole_number("num_basis", num_basis, 4),
                 grid_range=ends,
@@ -50,7 +53,7 @@ class LocalCorrection(nn.Module):
             )
             for ends in corners.T.tolist()
         )
-        self.head = nn.Linear(rank, sample.shape[1], bias=False, device=x.device, dtype=x.dtype)
+        self.head = nn.Linear(rank, sample.shape[-1], bias=False, device=x.device, dtype=x.dtype)
         nn.init.zeros_(self.head.weight)
 
     @property
@@ -80,9 +83,14 @@ class LocalCorrection(nn.Module):
 class Factor(SAM):
     """Starts near one, with a different slope for each product so that they can specialise."""
 
+    def __init__(self, factors: int, rank: int, **keywords: Any) -> None:
+        # A product's spread grows with its factors, and a wide one takes long to even out.
+        self.steepest = 0.5 * min(1, math.sqrt(2 / factors))
+        super().__init__(1, rank, **keywords)
+
     def _reset_weights(self) -> None:
         weight = self.spline_weight
-        slopes = torch.empty_like(weight[:, :1]).uniform_(-0.5, 0.5)
+        slopes = torch.empty_like(weight[:, :1]).uniform_(-self.steepest, self.steepest)
         line = torch.linspace(-1, 1, weight.shape[1], device=weight.device, dtype=weight.dtype)
         weight.copy_(1 + slopes * line.unsqueeze(1))
 

@@ -63,3 +63,23 @@ def test_nested_corrections_load_with_their_regions():
 def test_inputs_without_a_region_are_refused(x, message):
     with pytest.raises(ValueError, match=message):
         LocalCorrection(KASAM(2), x)
+
+
+def test_a_model_of_images_is_refused():
+    model = nn.Sequential(nn.Conv2d(1, 3, 4), nn.Flatten())
+    with pytest.raises(ValueError, match=r"gave shape \(2, 3\) for \(2, 1, 4, 4\)"):
+        LocalCorrection(model, torch.rand(9, 1, 4, 4))
+
+
+def test_it_learns_with_many_features_in_float64_around_batch_norm():
+    model = nn.Sequential(nn.Linear(32, 4), nn.BatchNorm1d(4), nn.Linear(4, 1)).double()
+    x = torch.rand(4000, 32, dtype=torch.float64)
+    corrected = LocalCorrection(model, x).train()
+    y = corrected(x).detach() + 1
+    optimizer = torch.optim.Adam(corrected.parameters(), lr=0.01)
+    for rows in torch.randint(3500, (60, 100)):
+        optimizer.zero_grad()
+        nn.functional.l1_loss(corrected(x[rows]), y[rows]).backward()
+        optimizer.step()
+    assert nn.functional.l1_loss(corrected(x[3500:]), y[3500:]) < 0.12
+    torch.testing.assert_close(corrected.model.state_dict(), model.state_dict())
