@@ -1,5 +1,6 @@
 """Pseudo-rehearsal: learning from new data while holding a model to its own earlier outputs."""
 
+import functools
 from collections.abc import Callable, Sequence
 
 import torch
@@ -13,6 +14,10 @@ Sampler = Callable[[int], Tensor]
 """Takes a count, and returns that many inputs along the first axis."""
 
 Loss = Callable[[Tensor, Tensor], Tensor]
+ToTarget = Callable[[Tensor], Tensor]
+
+# The input values that are labelled in one call, so that a data set of images fits in memory.
+_VALUES_AT_ONCE = 2**20
 
 
 class PseudoRehearsal:
@@ -25,6 +30,7 @@ class PseudoRehearsal:
         sampler: a `UniformSampler`, an `AwayFrom`, or any function from a count to inputs.
         rho: the new data's share, from 0 to 1.
         to_target: turns the copy's outputs into targets, such as logits into probabilities.
+            `loss` needs none with torch's cross-entropy and NLL losses.
         generator: a CPU generator for `mix`'s choices; None uses torch's own.
     """
 
@@ -34,7 +40,7 @@ class PseudoRehearsal:
         sampler: Sampler,
         rho: float = 0.5,
         *,
-        to_target: Callable[[Tensor], Tensor] | None = None,
+        to_target: ToTarget | None = None,
         generator: torch.Generator | None = None,
     ) -> None:
         if not 0 <= rho <= 1:
@@ -52,7 +58,9 @@ class PseudoRehearsal:
         criterion: Loss = F.mse_loss,
     ) -> Tensor:
         """The loss of one batch and as many fresh samples, in one call of `model`."""
-        samples, targets = self._recall(len(x), x, y)
+        _check_data(x, y)
+        to_target = _targets_for(criterion) if self.to_target is None else self.to_target
+        samples, targets = self._recall(len(x), x, y, to_target)
         new, rehearsed = model(torch.cat([x, samples])).split([len(x), len(samples)])
         return self.rho * criterion(new, y) + (1 - self.rho) * criterion(rehearsed, targets)
 
@@ -61,9 +69,12 @@ class PseudoRehearsal:
 
         Each row is with probability rho a random row of (x, y), and otherwise a labelled sample.
         """
+        _check_data(x, y)
         size = len(x) if size is None else whole_number("size", size, 1)
         rehearsed = torch.rand(size, generator=self.generator, device="cpu") >= self.rho
-        samples, targets = self._recall(int(rehearsed.sum()), x, y)
+        count = int(rehearsed.sum())
+        # Many models cannot take an empty batch.
+        samples, targets = self._recall(max(count, 1), x, y, self.to_target)
         if targets.shape[1:] != y.shape[1:] or targets.is_floating_point() != y.is_floating_point():
             raise ValueError(
                 f"y has rows of shape {tuple(y.shape[1:])} and dtype {y.dtype}, but the model's "
@@ -72,30 +83,66 @@ class PseudoRehearsal:
             )
         rows = torch.randint(len(x), (size,), generator=self.generator, device="cpu")
         mixed_x, mixed_y = x[rows], y[rows]
-        mixed_x[rehearsed], mixed_y[rehearsed] = samples, targets.to(y)
+        mixed_x[rehearsed], mixed_y[rehearsed] = samples[:count], targets[:count].to(y)
         return mixed_x, mixed_y
 
     @torch.no_grad()
-    def _recall(self, count: int, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+    def _recall(
+        self, count: int, x: Tensor, y: Tensor, to_target: ToTarget | None
+    ) -> tuple[Tensor, Tensor]:
         """`count` samples with x's dtype and device, and their targets."""
-        if len(x) != len(y) or not len(x):
-            raise ValueError(f"x and y need equally many rows, not zero: got {len(x)} and {len(y)}")
-        samples = self.sampler(count)
+        samples = _sample(self.sampler, count)
         if samples.shape != (count, *x.shape[1:]):
             raise ValueError(
                 f"sampler({count}) must have shape {(count, *x.shape[1:])} to match x, "
                 f"got {tuple(samples.shape)}"
             )
+        if samples.is_floating_point() and not x.is_floating_point():
+            raise TypeError(
+                f"x has dtype {x.dtype}, which would truncate the sampler's {samples.dtype}; "
+                "pass a sampler of integers, such as `lambda count: torch.randint(...)`"
+            )
         samples = samples.to(x)
-        outputs = self.frozen(samples)
-        if self.to_target is not None:
-            return samples, self.to_target(outputs)
+        batches = samples.split(max(1, _VALUES_AT_ONCE // max(1, x.shape[1:].numel())))
+        outputs = torch.cat([_tensor("the model's output", self.frozen(each)) for each in batches])
+        if to_target is not None:
+            return samples, to_target(outputs)
         if not y.is_floating_point():
             raise TypeError(
                 "y holds class indices, but the model's outputs are not targets of that kind; "
                 "pass to_target, such as `lambda logits: logits.argmax(1)`"
             )
         return samples, outputs
+
+
+def _targets_for(criterion: Loss) -> ToTarget | None:
+    """What torch's classification losses take as targets. They would accept logits, and diverge."""
+    if isinstance(criterion, functools.partial):
+        criterion = criterion.func
+    if criterion is F.cross_entropy or isinstance(criterion, nn.CrossEntropyLoss):
+        return lambda logits: logits.softmax(1)
+    if criterion is F.nll_loss or isinstance(criterion, nn.NLLLoss):
+        return lambda log_probabilities: log_probabilities.argmax(1)
+    if criterion is F.binary_cross_entropy_with_logits or isinstance(
+        criterion, nn.BCEWithLogitsLoss
+    ):
+        return torch.sigmoid
+    return None
+
+
+def _tensor(name: str, value: object) -> Tensor:
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} must be a tensor, got {type(value).__name__}")
+    return value
+
+
+def _check_data(x: Tensor, y: Tensor) -> None:
+    if len(_tensor("x", x)) != len(_tensor("y", y)) or not len(x):
+        raise ValueError(f"x and y need equally many rows, not zero: got {len(x)} and {len(y)}")
+
+
+def _sample(sampler: Sampler, count: int) -> Tensor:
+    return _tensor("the sampler's result", sampler(count))
 
 
 class UniformSampler:
@@ -143,11 +190,11 @@ class AwayFrom:
 
     _ROWS_PER_CELL = 8
     _MOST_CELLS = 2**20
-    _LARGEST_DRAW = 2**13  # bounds the memory when most samples are rejected
-    _MOST_REJECTIONS = 2**20
+    _LARGEST_DRAW = 2**13  # rows; bounds the memory when most samples are rejected
+    _MOST_FAILED_DRAWS = 2**7
 
     def __init__(self, sampler: Sampler, x: Tensor, *, cells: int | None = None) -> None:
-        if x.dim() < 2 or x.numel() == 0:
+        if _tensor("x", x).dim() < 2 or x.numel() == 0:
             raise ValueError(f"x must hold rows of features, got shape {tuple(x.shape)}")
         if not x.isfinite().all():
             raise ValueError("x must be finite, but it holds NaN or infinity")
@@ -164,18 +211,19 @@ class AwayFrom:
     def __call__(self, count: int) -> Tensor:
         kept = self._draw(count)
         drawn = count
+        largest = max(count, min(self._LARGEST_DRAW, _VALUES_AT_ONCE // len(self._lo)), 1)
         while len(kept) < count:
-            if drawn >= self._MOST_REJECTIONS and not len(kept):
+            if drawn >= self._MOST_FAILED_DRAWS * largest and not len(kept):
                 raise ValueError(
                     f"all {drawn} samples fell where x lies, which leaves nothing to rehearse; "
-                    "give the sampler a wider range than x's"
+                    f"give the sampler a wider range than x's, or pass more cells than {self.cells}"
                 )
-            more = min(drawn, max(count, self._LARGEST_DRAW))
+            more = min(drawn, largest)
             kept, drawn = torch.cat([kept, self._draw(more)]), drawn + more
         return kept[:count]
 
     def _draw(self, count: int) -> Tensor:
-        samples = self.sampler(count)
+        samples = _sample(self.sampler, count)
         if samples.dim() < 2 or (len(samples), samples.shape[1:].numel()) != (count, len(self._lo)):
             raise ValueError(
                 f"sampler({count}) must give {count} rows of x's {len(self._lo)} features, "

@@ -1,7 +1,10 @@
+import functools
+
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.nn.utils import prune
 
 from kasam import SAM, AwayFrom, PseudoRehearsal, UniformSampler
 
@@ -65,13 +68,76 @@ def test_a_classifier_of_images():
     x, y = torch.full((30, 1, 4, 4), 2.0), torch.full((30,), 2)
     sampler = UniformSampler((1, 4, 4))
     with pytest.raises(TypeError, match="to_target"):
-        PseudoRehearsal(model, sampler).loss(model, x, y, F.cross_entropy)
+        PseudoRehearsal(model, sampler).mix(x, y)
     hard = PseudoRehearsal(model, sampler, rho=0, to_target=lambda logits: logits.argmax(1))
     mixed_x, mixed_y = hard.mix(x, y)
     assert torch.equal(mixed_y, model(mixed_x).argmax(1))
     soft = PseudoRehearsal(model, sampler, rho=0, to_target=lambda logits: logits.softmax(1))
     soft.loss(model, x, y, F.cross_entropy).backward()
     assert model[0].weight.grad.abs().max() < 1e-6  # it already agrees with its copy
+
+
+@pytest.mark.parametrize(
+    ("criterion", "y"),
+    [
+        (F.cross_entropy, torch.zeros(8, dtype=torch.long)),
+        (nn.CrossEntropyLoss(), torch.full((8, 3), 1 / 3)),
+        (functools.partial(F.cross_entropy, reduction="sum"), torch.full((8, 3), 1 / 3)),
+        (F.binary_cross_entropy_with_logits, torch.ones(8, 3)),
+        (nn.BCEWithLogitsLoss(), torch.ones(8, 3)),
+        (nn.HuberLoss(), torch.ones(8, 3)),
+    ],
+)
+def test_rehearsal_alone_does_not_move_the_model(criterion, y):
+    model = nn.Linear(2, 3)
+    rehearsal = PseudoRehearsal(model, UniformSampler(2), rho=0)
+    rehearsal.loss(model, torch.rand(8, 2), y, criterion).backward()
+    assert model.bias.grad.abs().max() < 1e-5
+
+
+@pytest.mark.parametrize("criterion", [F.nll_loss, nn.NLLLoss()])
+def test_the_nll_loss_rehearses_the_likeliest_class(criterion):
+    model, z = nn.Sequential(nn.Linear(2, 3), nn.LogSoftmax(1)), torch.randn(8, 2)
+    rehearsal = PseudoRehearsal(model, lambda count: z, rho=0)
+    loss = rehearsal.loss(model, torch.rand(8, 2), torch.zeros(8, dtype=torch.long), criterion)
+    torch.testing.assert_close(loss, -model(z).amax(1).mean())
+
+
+def test_a_model_that_torch_has_pruned():
+    model = prune.l1_unstructured(nn.Linear(2, 1), "weight", 1)
+    x = torch.rand(5, 2)
+    before = model(x)
+    rehearsal = PseudoRehearsal(model, UniformSampler(2))
+    rehearsal.loss(model, x, before.detach() + 1).backward()
+    torch.optim.SGD(model.parameters(), lr=1).step()
+    torch.testing.assert_close(rehearsal.frozen(x), before)
+    assert not torch.allclose(model(x), before)
+
+
+class Brightness(nn.Module):
+    """Like many image models, it takes neither an empty batch nor a whole data set."""
+
+    def forward(self, x):
+        assert len(x) <= 16
+        return x.view(len(x), -1).mean(1)
+
+
+@pytest.mark.parametrize("rho", [0, 1])
+def test_images_are_labelled_in_batches_that_are_not_empty(rho):
+    x = torch.rand(2, 256, 256)
+    rehearsal = PseudoRehearsal(Brightness(), UniformSampler((256, 256)), rho)
+    mixed_x, mixed_y = rehearsal.mix(x, x.mean((1, 2)), 40)
+    torch.testing.assert_close(mixed_y, mixed_x.mean((1, 2)))
+
+
+def test_tokens_need_a_sampler_of_integers():
+    model = nn.EmbeddingBag(10, 1)
+    x, y = torch.randint(10, (50, 3)), torch.rand(50, 1)
+    with pytest.raises(TypeError, match="sampler of integers"):
+        PseudoRehearsal(model, UniformSampler(3)).mix(x, y)
+    tokens = PseudoRehearsal(model, lambda count: torch.randint(10, (count, 3)), rho=0)
+    mixed_x, mixed_y = tokens.mix(x, y)
+    torch.testing.assert_close(mixed_y, model(mixed_x))
 
 
 def test_rehearsal_prevents_forgetting():
@@ -115,6 +181,17 @@ def test_samples_avoid_data_with_many_features_and_a_constant_one():
     assert (samples >= 2).all()
 
 
+def test_rejecting_images_takes_bounded_memory(monkeypatch):
+    def sampler(count):
+        assert count <= 16
+        return torch.rand(count, 256, 256)
+
+    monkeypatch.setattr(AwayFrom, "_MOST_FAILED_DRAWS", 5)
+    black_and_white = torch.arange(2.0).view(2, 1, 1).expand(2, 256, 256)
+    with pytest.raises(ValueError, match="more cells than 1"):
+        AwayFrom(sampler, black_and_white)(4)
+
+
 X, Y = torch.rand(4, 2), torch.rand(4, 1)
 
 
@@ -134,4 +211,19 @@ X, Y = torch.rand(4, 2), torch.rand(4, 1)
 )
 def test_mistakes_are_named(mistake, message):
     with pytest.raises(ValueError, match=message):
+        mistake()
+
+
+@pytest.mark.parametrize(
+    ("mistake", "name"),
+    [
+        (lambda: PseudoRehearsal(SAM(2), UniformSampler(2)).mix(X.numpy(), Y), "x"),
+        (lambda: PseudoRehearsal(SAM(2), UniformSampler(2)).loss(SAM(2), X, Y.tolist()), "y"),
+        (lambda: PseudoRehearsal(SAM(2), lambda count: X.numpy()).mix(X, Y), "sampler's result"),
+        (lambda: PseudoRehearsal(nn.GRU(2, 1), UniformSampler(2)).mix(X, Y), "model's output"),
+        (lambda: AwayFrom(UniformSampler(2), X.numpy()), "x"),
+    ],
+)
+def test_what_is_not_a_tensor_is_named(mistake, name):
+    with pytest.raises(TypeError, match=f"{name} must be a tensor"):
         mistake()
