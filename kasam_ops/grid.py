@@ -14,6 +14,9 @@ from kasam_ops.torch_internals import assert_async, is_readable, is_transforming
 GridRange = Sequence[float | Tensor] | Tensor
 PerAxis = int | Sequence[int]
 
+# Kernels multiply these by sizes and strides, in 64 bits.
+_MAX_PER_AXIS = 2**31 - 1
+
 
 def whole_number(name: str, value: Any, least: int, most: int | None = None) -> int:
     """`value` as an int, or an error that names the argument."""
@@ -31,10 +34,13 @@ def whole_number(name: str, value: Any, least: int, most: int | None = None) -> 
 
 def per_axis(name: str, value: PerAxis, axes: int, least: int) -> tuple[int, ...]:
     """One whole number for each spatial axis."""
-    values = list(value) if isinstance(value, Sequence) else [value]
+    values = _one_or_several(value)
     if len(values) not in (1, axes):
         raise ValueError(f"{name} must be one integer or {axes} of them, got {value!r}")
-    return tuple(whole_number(name, each, least) for each in values) * (axes // len(values))
+    numbers = tuple(whole_number(name, each, least) for each in values)
+    if any(number > _MAX_PER_AXIS for number in numbers):
+        raise ValueError(f"{name} must be at most {_MAX_PER_AXIS}, got {value!r}")
+    return numbers * (axes // len(values))
 
 
 def make_spec(
@@ -49,8 +55,7 @@ def make_spec(
     order = whole_number("spline_order", spline_order, 0, MAX_ORDER)
     if extrapolation not in EXTRAPOLATIONS:
         raise ValueError(f"extrapolation must be one of {EXTRAPOLATIONS}, got {extrapolation!r}")
-    if not isinstance(densities, Sequence):
-        densities = (densities,)
+    densities = _one_or_several(densities)
     if len(densities) > MAX_DENSITIES:
         raise ValueError(f"num_basis takes at most {MAX_DENSITIES} densities, got {len(densities)}")
     fewest = 1 if extrapolation == "periodic" else order + 1
@@ -137,9 +142,19 @@ def check_bounds(bounds: Tensor) -> None:
         assert_async(valid.all(), message)
 
 
+def _is_ordered(value: Any) -> bool:
+    """Whether `value` is a sequence, or an array or tensor with an axis."""
+    if isinstance(value, int):
+        return False
+    return isinstance(value, Sequence) or getattr(value, "ndim", 0) > 0
+
+
+def _one_or_several(value: Any) -> list[Any]:
+    return list(value) if _is_ordered(value) else [value]
+
+
 def _ends(grid_range: GridRange) -> tuple[Any, Any]:
-    ordered = isinstance(grid_range, Sequence) or getattr(grid_range, "ndim", 0) > 0
-    if not ordered or len(grid_range) != 2:
+    if not _is_ordered(grid_range) or len(grid_range) != 2:
         raise ValueError(f"grid_range must be a pair (lo, hi), got {grid_range!r}")
     ends = [grid_range[0], grid_range[1]]
     for end in ends:

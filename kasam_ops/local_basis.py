@@ -36,7 +36,8 @@ def range_ends(spec: Spec, bounds: Tensor | None, x: Tensor) -> tuple[Tensor, Te
 
 def locate(spec: Spec, cells: int, x: Tensor, lo: Tensor, hi: Tensor) -> Position:
     """Locates x, a float32 or float64 tensor, in the dtype of `lo` so that no cell is missed."""
-    cells_per_unit = cells / (hi - lo)
+    # `cells / tensor` multiplies by a reciprocal, which puts some knots in the cell to their left.
+    cells_per_unit = torch.div(cells, hi - lo)
     distance = x.to(lo.dtype) - lo
     # The ends are rounded as x is, so that an x typed as `hi` is inside.
     below, above = x < lo.to(x.dtype), x > hi.to(x.dtype)

@@ -28,4 +28,5 @@ def dense_basis(
     check_num_basis(spec, whole_number("num_basis", num_basis, 1))
     spec, bounds = with_range(spec, grid_range, x.shape[-1] if x.dim() else 1, x.device)
     derivative = whole_number("derivative", derivative, 0)
-    return dense.dense_basis(spec, bounds, x, num_basis, derivative).to(x.dtype)
+    bases = dense.dense_basis(spec, bounds, x, num_basis, derivative).to(x.dtype)
+    return bases if x.dim() else bases.flatten()

@@ -123,6 +123,7 @@ def test_activation(change, error, message):
     ({"weight": ones(3, 0, 2, 8, 6)}, ValueError, "a kernel of size (0, 2)"),
     ({"base_weight": ones(6, 3)}, ValueError, "must have shape (6, 3, 2, 2), got (6, 3)"),
     ({"stride": 0}, ValueError, "stride must be at least 1, got 0"),
+    ({"stride": 2**63 - 1}, ValueError, f"stride must be at most 2147483647, got {2**63 - 1}"),
     ({"stride": (1, 1, 1)}, ValueError, "must be one integer or 2 of them, got (1, 1, 1)"),
     ({"dilation": 1.5}, TypeError, "dilation must be an integer, got 1.5"),
     ({"padding": -1}, ValueError, "padding must be at least 0, got -1"),

@@ -3,10 +3,11 @@
 import math
 import random
 
+import numpy as np
 import pytest
 import torch
 
-from kasam_ops import spline_activation, spline_basis, spline_conv, spline_linear
+from kasam_ops import reference, spline_activation, spline_basis, spline_conv, spline_linear
 from kasam_ops.checks import DTYPES
 from kasam_ops.spec import EXTRAPOLATIONS
 from oracles import scipy_basis, spread
@@ -46,6 +47,13 @@ def test_knots_and_their_neighbours(backend, order, extrapolation, dtype):
 def test_a_step_function_takes_the_cell_to_the_right_of_a_knot(backend, dtype):
     x = torch.tensor([-1, -0.5, 0, 0.5, 1], dtype=dtype)
     assert torch.equal(bases_of(x, 4, spline_order=0), torch.eye(4, dtype=dtype)[[0, 1, 2, 3, 3]])
+
+
+@pytest.mark.parametrize(("cells", "step"), [(49, 1), (7, 5), (11, 10)])
+def test_whole_knots_start_their_own_cells(backend, cells, step):
+    x, weight = torch.arange(float(cells))[:, None] * step, torch.arange(float(cells))[None]
+    y = spline_activation(x, weight, grid_range=(0, cells * step), spline_order=0)
+    assert y.flatten().tolist() == list(range(cells))
 
 
 @pytest.mark.parametrize("extrapolation", ["fade", "constant", "linear"])
@@ -201,6 +209,21 @@ def test_basis_of_a_scalar(backend):
     first, values = spline_basis(torch.tensor(0.0), 7)
     assert first.shape == () and first == 2
     torch.testing.assert_close(values, torch.tensor([1, 4, 1, 0]) / 6)
+
+
+def test_dense_basis_of_a_scalar_on_a_range_of_tensors():
+    x = torch.tensor(0.3)
+    bases = reference.dense_basis(x, 8, grid_range=torch.tensor([-1.0, 1.0]))
+    torch.testing.assert_close(bases, reference.dense_basis(x, 8))
+
+
+def test_sizes_may_be_arrays():
+    x, weight = torch.rand(1, 2, 5, 5), torch.randn(2, 2, 2, 12, 3)
+    y = spline_conv(x, weight, stride=np.array([1, 2]))
+    assert torch.equal(y, spline_conv(x, weight, stride=(1, 2)))
+    x, weight = torch.rand(4, 2), weight[:, 0, 0]
+    y = spline_linear(x, weight, num_basis=2 ** np.arange(2, 4))
+    assert torch.equal(y, spline_linear(x, weight, num_basis=(4, 8)))
 
 
 def scrambled(shape, pick):
