@@ -114,7 +114,7 @@ def dot_input(
     pixel = span(L, program // (INPUT_BLOCKS * L.groups), L.block_rows)[:, None]
     place = unravel(L, pixel, S.size)
     inputs = span(L, block, L.block_edges)[None, :]
-    channel, valid = group * L.inputs + inputs, (pixel < S.pixels) & (inputs < L.inputs)
+    channel, valid = group * L.inputs + inputs, (pixel < S.all.pixels) & (inputs < L.inputs)
     # Inputs vary fastest, which leaves all of a value's bases in one thread's registers.
     column = tl.arange(0, L.depth)[None, :]
     column_input = block * L.block_edges + column % L.block_edges
@@ -131,7 +131,7 @@ def dot_input(
             tap = step // L.output_blocks % L.taps
             output = span(L, step % L.output_blocks, L.block_outputs)
             upstream = load_pixel_upstream(
-                L, S, grad, place, pixel < S.pixels, tap, group, output[None, :]
+                L, S, grad, place, pixel < S.all.pixels, tap, group, output[None, :]
             )
             target, wanted = group * L.outputs + output[:, None], output[:, None] < L.outputs
             edge = column_input * L.taps + tap

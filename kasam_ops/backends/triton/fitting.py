@@ -76,7 +76,7 @@ def _product_blocks(problem: Problem, tile: Tile, rows: int, edges: int) -> Prob
 
 
 def dot_forward(card: Card, problem: Problem) -> Fit:
-    rows = problem.signals.rows
+    rows = problem.signals.all.rows
 
     def cut(tile: Tile) -> Fit:
         fitted = _product_blocks(problem, tile, rows, problem.layout.edges)
@@ -88,7 +88,7 @@ def dot_forward(card: Card, problem: Problem) -> Fit:
 
 
 def dot_input(card: Card, problem: Problem) -> Fit:
-    pixels = problem.signals.pixels
+    pixels = problem.signals.all.pixels
 
     def cut(tile: Tile) -> Fit:
         fitted = _product_blocks(problem, tile, pixels, problem.layout.inputs)
@@ -100,7 +100,7 @@ def dot_input(card: Card, problem: Problem) -> Fit:
 
 
 def dot_weight(card: Card, problem: Problem, weight: bool, base: bool, bias: bool) -> Fit:
-    rows = problem.signals.rows
+    rows = problem.signals.all.rows
 
     def cut(tile: Tile) -> Fit:
         if not weight:  # the base alone has too few tiles to fill a card with the widest
@@ -133,7 +133,7 @@ def _gather_name(problem: Problem) -> str:
 
 
 def gather_forward(card: Card, problem: Problem) -> Fit:
-    rows, groups, edges = problem.signals.rows, problem.layout.groups, problem.layout.edges
+    rows, groups, edges = problem.signals.all.rows, problem.layout.groups, problem.layout.edges
 
     def cut(tile: Tile) -> Fit:
         fitted = _gather_blocks(problem, tile, rows, next_power_of_2(edges) * groups)
@@ -148,7 +148,7 @@ def gather_forward(card: Card, problem: Problem) -> Fit:
 
 
 def gather_input(card: Card, problem: Problem) -> Fit:
-    pixels, channels = problem.signals.pixels, problem.layout.channels
+    pixels, channels = problem.signals.all.pixels, problem.layout.channels
 
     def cut(tile: Tile) -> Fit:
         fitted = _gather_blocks(problem, tile, pixels, channels)
@@ -178,7 +178,7 @@ def histogram_weight(card: Card, problem: Problem, weight: bool) -> Fit:
         chunks = fitted.layout.chunks if weight else 1
         return Fit(fitted, blocks(lanes, block_lanes) * chunks, tile)
 
-    splits = most_splits(problem.signals.rows, 1)
+    splits = most_splits(problem.signals.all.rows, 1)
     return _choose(card, problem, "histogram_weight", cut, splits=splits)
 
 

@@ -74,7 +74,7 @@ def gather_forward(
     """
     GROUP_BLOCKS: tl.constexpr = (L.groups + L.block_groups - 1) // L.block_groups
     LANES: tl.constexpr = L.block_groups * L.block_edges
-    program, row_blocks = tl.program_id(0), (S.rows - 1) // L.block_rows + 1
+    program, row_blocks = tl.program_id(0), (S.all.rows - 1) // L.block_rows + 1
     # Outputs vary slowest, so that programs that run together share their weights in the cache.
     group_block = (program % GROUP_BLOCKS).to(L.index)
     row = span(L, program // GROUP_BLOCKS % row_blocks, L.block_rows)[None, None, :]
@@ -123,7 +123,7 @@ def gather_input(
     program = tl.program_id(0)
     if not L.has_few_outputs:
         # Programs that run together share weights here, and cache lines of x otherwise.
-        pixel_blocks = (S.pixels - 1) // L.block_rows + 1
+        pixel_blocks = (S.all.pixels - 1) // L.block_rows + 1
         pixel_block, block = program % pixel_blocks, program // pixel_blocks
     else:
         BLOCKS: tl.constexpr = (L.channels + L.block_edges - 1) // L.block_edges
@@ -132,7 +132,7 @@ def gather_input(
     channel = span(L, block, L.block_edges)[None, :, None]
     group = tl.full((), 0, L.index) if L.groups == 1 else channel // L.inputs
     first_edge = (channel - group * L.inputs) * L.taps
-    place, valid = unravel(L, pixel, S.size), (pixel < S.pixels) & (channel < L.channels)
+    place, valid = unravel(L, pixel, S.size), (pixel < S.all.pixels) & (channel < L.channels)
     value, factor = load_values(L, S, x, None, place, channel, valid)
     if L.has_few_outputs:
         value = regroup(value)
@@ -152,7 +152,9 @@ def gather_input(
                 weights = tl.load(base + offset, exists & (level == 0), 0.0)
                 slopes += silu(L, value) * weights.to(L.real)
             slopes = _add_splines(L, slopes, weight, cell, values, level, edge, target, exists)
-            upstream = load_pixel_upstream(L, S, grad, place, pixel < S.pixels, tap, group, output)
+            upstream = load_pixel_upstream(
+                L, S, grad, place, pixel < S.all.pixels, tap, group, output
+            )
             total += slopes * upstream.to(L.real)
     offsets = signal_offset(L, S.grad_x, place, channel)
     tl.store(grad_x + offsets, tl.sum(total, 0, keep_dims=True), valid)

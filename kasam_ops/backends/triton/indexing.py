@@ -86,7 +86,7 @@ def load_window(
 ) -> tl.tuple:
     """`load_values` for the pixel that an edge reads for a row. Padding has the factor 0."""
     output_place, tap = unravel(L, row, S.output_size), unravel_edge(L, edge)
-    valid = (row < S.rows) & ((edge < L.edges) & (group < L.groups))
+    valid = (row < S.all.rows) & ((edge < L.edges) & (group < L.groups))
     place = [output_place[0]]
     for axis in tl.static_range(tl.constexpr(L.axes)):
         along = output_place[axis + 1] * L.stride[axis] - L.padding[axis]
@@ -107,7 +107,9 @@ def load_upstream(
 ) -> tl.tensor:
     """The upstream gradient of a row; 0 past the ends."""
     offset = signal_offset(L, S.y, unravel(L, row, S.output_size), group * L.outputs + output)
-    return tl.load(grad + offset, (row < S.rows) & (output < L.outputs) & (group < L.groups), 0.0)
+    return tl.load(
+        grad + offset, (row < S.all.rows) & (output < L.outputs) & (group < L.groups), 0.0
+    )
 
 
 @triton.jit
@@ -149,7 +151,7 @@ def store_outputs(
     if bias is not None:
         total += tl.load(bias + channel * L.bias.output, exists, 0.0).to(L.real)
     offset = signal_offset(L, S.y, unravel(L, row, S.output_size), channel)
-    tl.store(y + offset, total, (row < S.rows) & exists)
+    tl.store(y + offset, total, (row < S.all.rows) & exists)
 
 
 @triton.jit

@@ -63,15 +63,18 @@ class Launch:
         self.compiled: Any = None
         self._runner: Any = None
 
+    @property
+    def options(self) -> dict[str, Any]:
+        # Triton 3.9 warns unless fusion is named, because it is to stop being the default.
+        return {"num_warps": self.warps, "num_stages": self.stages, "enable_fp_fusion": True}
+
     def __call__(self, *tensors: Tensor | None) -> None:
         if self._runner is not None:
             self._runner(*tensors, *self.arguments)
             return
         while True:
             try:
-                self.compiled = self.kernel[self.grid](
-                    *tensors, *self.arguments, num_warps=self.warps, num_stages=self.stages
-                )
+                self.compiled = self.kernel[self.grid](*tensors, *self.arguments, **self.options)
                 break
             except triton.OutOfResources:
                 # Each stage holds a copy of the tiles, and mixed dtypes or a scale widen those.

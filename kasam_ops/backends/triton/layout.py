@@ -16,18 +16,24 @@ from kasam_ops.local_basis import silu_polynomials
 
 INTERPRETED = bool(triton.knobs.runtime.interpret)
 FEW_OUTPUTS = 4
-# As `float_can_locate` in csrc/basis.h.
-_MOST_FLOAT32_CELLS = 128
+# As `float_can_locate` in csrc/basis.h. Its limit on the range's distance from zero is not needed
+# here, because `locate` subtracts lo in two parts.
+_MOST_FLOAT32_CELLS = 64
+
+
+class Counts(NamedTuple):
+    rows: int
+    pixels: int
 
 
 class Signals(NamedTuple):
     """What may change between a layer's calls without another compilation.
 
     Sizes and strides are filled up to three spatial axes with ones, which Triton folds away.
+    Every field must be a tuple: beside a bare 1, Triton 3.6 loses the ones in the other fields.
     """
 
-    rows: int
-    pixels: int
+    all: Counts
     size: tuple[int, ...]
     output_size: tuple[int, ...]
     x: tuple[int, ...]

@@ -31,6 +31,8 @@ MOST_PARTIALS = 2**23
 MOST_SORTED = 2**21
 # With so few rows, writing the gradient takes longer than any way of summing it.
 ROWS_NOT_WORTH_SORTING = 256
+# torch.sort refuses a longer axis.
+LONGEST_SORT = 2**31 - 1
 _HALF_DTYPES = {tl.bfloat16: torch.bfloat16, tl.float16: torch.float16}
 
 
@@ -136,7 +138,8 @@ def _parameters_plan(card: Card, problem: Problem, gradients: Sequence[Maybe]) -
         )
     else:
         is_dense = _is_dense(card, problem, "dot_weight")
-    if is_dense or not gradients[0] or problem.signals.rows <= ROWS_NOT_WORTH_SORTING:
+    rows, pixels = problem.signals.all
+    if is_dense or not gradients[0] or rows <= ROWS_NOT_WORTH_SORTING or pixels > LONGEST_SORT:
         return _dense_plan(card, problem, gradients)
     for_weight = _runs_plan(card, problem, gradients[0])
     for_rest = _dense_plan(card, problem, (None, *gradients[1:])) if any(gradients[1:]) else None
@@ -155,7 +158,7 @@ def _dense_plan(card: Card, problem: Problem, gradients: Sequence[Maybe]) -> Pla
         kernel, fit = histogram.histogram_weight, fitting.histogram_weight(card, problem, weight)
     else:
         kernel, fit = dot.dot_weight, fitting.dot_weight(card, problem, weight, base, bias)
-    rows, block_rows = problem.signals.rows, fit.problem.layout.block_rows
+    rows, block_rows = problem.signals.all.rows, fit.problem.layout.block_rows
     # How many programs a multiprocessor holds at once, which their registers decide.
     if kernel is dot.dot_weight:
         resident = 4 if fit.is_small else 1
@@ -173,7 +176,7 @@ def _dense_plan(card: Card, problem: Problem, gradients: Sequence[Maybe]) -> Pla
 
 def _runs_plan(card: Card, problem: Problem, grad_weight: Description) -> Plan:
     fit, gradients = fitting.runs_weight(card, problem), (grad_weight, None, None)
-    layout, pixels = fit.problem.layout, problem.signals.pixels
+    layout, pixels = fit.problem.layout, problem.signals.all.pixels
     at_once = max(1, min(layout.channels, MOST_SORTED // (pixels * layout.levels)))
     # Enough splits to fill the card even if all of a channel's values fall in one chunk.
     busy = at_once * fit.programs // layout.chunks

@@ -9,7 +9,7 @@ import torch
 import triton.language as tl
 
 from kasam_ops.backends.triton.launch import Description
-from kasam_ops.backends.triton.layout import Layout, Signals, Table
+from kasam_ops.backends.triton.layout import Counts, Layout, Signals, Table
 from kasam_ops.spec import Call
 
 Maybe = Description | None
@@ -54,15 +54,14 @@ def make_problem(
     inputs, *kernel, num_basis, outputs = weight[0]
     samples, _, *size = x[0]
     signals = Signals(
-        samples * math.prod(y[0][2:]),
-        samples * math.prod(size),
+        Counts(samples * math.prod(y[0][2:]), samples * math.prod(size)),
         _filled(size, 3),
         _filled(y[0][2:], 3),
         *(_filled(each[1] if each else (), 5) for each in (x, scale, y, grad_x)),
     )
     present = [each for each in (bounds, x, scale, weight, y, grad_x, *parameters) if each]
     densities = spec.densities or (num_basis,)
-    reach = max(signals.pixels * len(densities), *map(_reach, present))
+    reach = max(signals.all.pixels * len(densities), *map(_reach, present))
     kind = _arithmetic(call, allow_tf32, scale is not None)
     layout = Layout(
         spec.order,

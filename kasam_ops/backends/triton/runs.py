@@ -38,12 +38,12 @@ def find_cells(
     program, lane_blocks = tl.program_id(0), (channels + L.block_edges - 1) // L.block_edges
     lane = span(L, program % lane_blocks, L.block_edges)[:, None]
     pixel = span(L, program // lane_blocks, L.block_rows)[None, :]
-    valid = (lane < channels) & (pixel < S.pixels)
+    valid = (lane < channels) & (pixel < S.all.pixels)
     value = load_values(L, S, x, None, unravel(L, pixel, S.size), first_channel + lane, valid)[0]
     ends = load_range(L, bounds, lo, hi, first_channel + lane)
     for level in range(L.levels):
         cell = locate(L, value, ends, find_level(L, level)[1])[0]
-        tl.store(cells + (lane * L.levels + level) * S.pixels + pixel, cell, valid)
+        tl.store(cells + (lane * L.levels + level) * S.all.pixels + pixel, cell, valid)
 
 
 @triton.jit
@@ -86,14 +86,14 @@ def runs_weight(
     lane = (program // (L.output_blocks * L.chunks * L.taps)).to(L.index)
     channel = first_channel + lane
     group = channel // L.inputs
-    segment = (lane * L.levels + level) * S.pixels
+    segment = (lane * L.levels + level) * S.all.pixels
 
-    first = _count_below(L, cells + segment, S.pixels, start - L.order)
-    end = _count_below(L, cells + segment, S.pixels, start + L.block_bases)
+    first = _count_below(L, cells + segment, S.all.pixels, start - L.order)
+    end = _count_below(L, cells + segment, S.all.pixels, start + L.block_bases)
     if L.extrapolation == "periodic" and start == 0:
         # The last cells wrap onto the first chunk, so its run starts before position zero.
-        wrapping = _count_below(L, cells + segment, S.pixels, num_basis - L.order)
-        first = tl.maximum(wrapping, end) - S.pixels
+        wrapping = _count_below(L, cells + segment, S.all.pixels, num_basis - L.order)
+        first = tl.maximum(wrapping, end) - S.all.pixels
 
     ends = load_range(L, bounds, lo, hi, channel)
     k = tl.arange(0, L.block_bases)[:, None]
@@ -102,7 +102,7 @@ def runs_weight(
     while first < end:
         position = first + tl.arange(0, L.block_rows)
         valid = position < end
-        position = tl.where(position < 0, position + S.pixels, position)
+        position = tl.where(position < 0, position + S.all.pixels, position)
         pixel = tl.load(pixels + segment + position, valid, 0).to(L.index)
         place = unravel(L, pixel[None, :], S.size)
         value, factor = load_values(L, S, x, scale, place, channel, valid[None, :])

@@ -41,7 +41,7 @@ def compile_for(monkeypatch):
         compiled = []
 
         def only_compile(self, *tensors):
-            options = {"grid": self.grid, "num_warps": self.warps, "num_stages": self.stages}
+            options = {"grid": self.grid, **self.options}
             compiled.append((self, self.kernel.warmup(*tensors, *self.arguments, **options)))
 
         monkeypatch.setattr(launch.Launch, "__call__", only_compile)
@@ -85,6 +85,8 @@ VARIANTS = {
     "periodic float64": (Spec(2, "periodic", (5, 9), groups=3), 1, torch.float64, (40,)),
     "convolution": (Spec(5, "linear", groups=2, **CONVOLUTION), 2, torch.float16, (3, 9, 10)),
     "huge": (Spec(0, "fade"), 0, torch.bfloat16, (2**31 + 5,)),
+    # Triton turns every argument that is 1 into a constant, which the interpreter does not.
+    "one sample": (Spec(), 0, torch.float32, (1,)),
 }
 
 
@@ -116,6 +118,7 @@ def test_every_option_compiles(compile_for, variant, path):
     limits = dict.fromkeys(TABLE["sm_90"]["limits"], 0 if path == "gather" else 100)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(plan, "ROWS_NOT_WORTH_SORTING", 0)
+        patch.setattr(plan, "LONGEST_SORT", samples * 100)
         compiled = compile_for("sm_90", make_plan, limits)
     wanted = {"dot": "dot_weight", "gather": "runs_weight", "few": "histogram_weight"}[path]
     assert wanted in [each.name for _, each in compiled]

@@ -1,7 +1,9 @@
 """When the back end can run, and how it starts kernels."""
 
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -12,8 +14,9 @@ from kasam_ops.spec import Call, Spec
 triton = pytest.importorskip("triton")
 
 from kasam_ops.backends import triton as backend
-from kasam_ops.backends.triton import launch
+from kasam_ops.backends.triton import launch, plan, tiles
 from kasam_ops.backends.triton.layout import INTERPRETED
+from kasam_ops.backends.triton.workloads import Workload
 
 pytestmark = pytest.mark.skipif(INTERPRETED, reason="these are about compiled kernels")
 
@@ -46,7 +49,7 @@ class Kernel:
         self.most_stages, self.calls = most_stages, []
 
     def __getitem__(self, grid):
-        def search_and_run(*arguments, num_warps, num_stages):
+        def search_and_run(*arguments, num_stages, **options):
             if num_stages > self.most_stages:
                 raise triton.OutOfResources(num_stages, self.most_stages, "shared memory")
             self.calls.append(("searched", num_stages, arguments))
@@ -63,6 +66,30 @@ def test_a_launch_drops_stages_until_it_fits_and_then_skips_the_search():
     assert kernel.calls == [("searched", 2, ("first", "fixed")), ("direct", 2, ("second", "fixed"))]
     with pytest.raises(triton.OutOfResources):
         launch.Launch(Kernel(most_stages=0), (5, 1), 4, 4)()
+
+
+def test_a_launch_does_not_leave_fused_arithmetic_to_tritons_default():
+    assert launch.Launch(None, (1, 1), 4, 1).options["enable_fp_fusion"] is True
+
+
+def test_float32_locates_on_as_many_cells_as_in_the_native_kernels():
+    header = Path(__file__).parents[3] / "csrc/basis.h"
+    most = int(re.search(r"return cells <= (\d+)", header.read_text())[1])
+    for cells in (most, most + 1):
+        call, tensors = Workload("forward", 8, 2, 1, cells + 3, "float32").operands("meta")
+        start = plan.forward(tiles.card_at(-1), call, False, *launch.describe(tensors))
+        assert start.arguments[-1].locates_in_float32 == (cells == most)
+
+
+@pytest.mark.parametrize(("rows", "sorts"), [(2**31 - 1, True), (2**31, False)])
+def test_no_channel_is_sorted_that_torch_cannot_sort(monkeypatch, rows, sorts):
+    names = []
+    monkeypatch.setattr(
+        launch.Launch, "__call__", lambda self, *_: names.append(self.kernel.fn.__name__)
+    )
+    Workload("weight", rows, 1, 1, 1024, "half").prepare(tiles.card_at(-1), "meta")()
+    assert ("runs_weight" in names) == sorts
+    assert "histogram_weight" in names
 
 
 def test_a_misaligned_tensor_gets_its_own_plan():
