@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import dataclasses
+import json
 import os
 import re
 import signal
@@ -20,6 +21,20 @@ GPU_TESTS = "tests/kasam_ops/test_gpu.py"
 KASAM = [sys.executable, "-m", "kasam"]
 PYTEST = [sys.executable, "-m", "pytest", "-v", "-p", "no:cacheprovider", GPU_TESTS]
 RIVALS = ["dense-compiled", "embedding-bag", "inkan", "kasam-triton", "kasam-cuda"]
+# A step each, because `kasam bench` writes its results only at the end. The targets come first.
+BENCHMARKS = {
+    "gpu-bfloat16": ["--suite", "gpu", "--dtype", "bfloat16"],
+    "gpu-float32": ["--suite", "gpu", "--dtype", "float32"],
+    "gpu-conv": ["--suite", "gpu-conv"],
+}
+# pytest's -k for each process. The huge tensors share one, so that they take turns with memory.
+TEST_SHARES = {
+    "cuda": "on_cuda and not (billion or sanitizer)",
+    "huge": "billion",
+    "triton-large": "on_triton and a_large_case",
+    "triton-random": "on_triton and a_random_case",
+    "triton-others": "on_triton and not (a_large_case or a_random_case or billion or sanitizer)",
+}
 # The tests get this share of the time, so that a slow one cannot crowd out the benchmarks.
 TESTING_SHARE = 0.5
 
@@ -29,6 +44,7 @@ class Step:
     name: str
     command: list[str]
     environment: dict[str, str] = dataclasses.field(default_factory=dict)
+    needs_build: bool = True
 
 
 def build_steps() -> list[Step]:
@@ -44,26 +60,55 @@ def checking_steps() -> list[Step]:
     # Without torch's cache every tensor is its own allocation, whose ends memcheck can see.
     uncached = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
     sanitizer = ["compute-sanitizer", "--error-exitcode", "1", "--tool"]
-    return [
+    # Libraries probe the driver with calls that may fail. A failed call of ours raises anyway.
+    memcheck = [*sanitizer, "memcheck", "--report-api-errors", "no"]
+    check = [*KASAM, "check", "--device", "cuda", "--backend"]
+    untimed = [*KASAM, "bench", "--seconds", "0.001", "--no-compile", "--against", "kasam"]
+    steps = [
         Step("info", [*KASAM, "info"]),
+        Step("check-triton", [*check, "triton"], needs_build=False),
+        Step("check-cuda", [*check, "cuda"]),
         *(
-            Step(f"check-{name}", [*KASAM, "check", "--device", "cuda", "--backend", name])
-            for name in ("triton", "cuda")
+            Step(f"tests-{name}", [*PYTEST, "-k", tests], needs_build="triton" not in name)
+            for name, tests in TEST_SHARES.items()
         ),
-        Step("tests-cuda", [*PYTEST, "-k", "on_cuda"]),
-        Step("tests-triton-conformance", [*PYTEST, "-k", "on_triton and matches"]),
-        Step("tests-triton-others", [*PYTEST, "-k", "on_triton and not matches"]),
-        Step("memcheck", [*sanitizer, "memcheck", *PYTEST, "-k", "sanitizer"], uncached),
+        Step("memcheck", [*memcheck, *PYTEST, "-k", "sanitizer"], uncached),
         Step("racecheck", [*sanitizer, "racecheck", *PYTEST, "-k", "sanitizer and on_cuda"]),
+        # These fill Triton's cache, so that the benchmarks wait only for the baselines' compiler.
+        *(
+            Step(f"compile-{name}", [*untimed, *cases], needs_build=False)
+            for name, cases in BENCHMARKS.items()
+        ),
     ]
+    for step in steps:
+        step.environment = step.environment | {"OMP_NUM_THREADS": "2"}  # they share the cores
+    return steps
 
 
 def benchmark_steps(output: Path) -> list[Step]:
     bench = [*KASAM, "bench", "--seconds", "0.1", "--against", *RIVALS]
     return [
-        Step(f"bench-{suite}", [*bench, "--suite", suite, "--json", str(output / f"{suite}.json")])
-        for suite in ("gpu", "gpu-conv")
+        Step(f"bench-{name}", [*bench, *cases, "--json", str(output / f"{name}.json")])
+        for name, cases in BENCHMARKS.items()
     ]
+
+
+def large_k_lines(output: Path) -> list[str]:
+    """The float32 forward pass at the largest K, if it was timed, beside the published figure."""
+    path = output / "gpu-float32.json"
+    if not path.exists():
+        return []
+    results = json.loads(path.read_text())["results"]
+    result = max(results, key=lambda each: each["case"]["num_basis"])
+    times = result["contenders"]
+    per_second = result["forward_picoseconds_per_edge"] / times["kasam"]["forward_seconds"]
+    figures = [
+        f"{name} {per_second * times[name]['forward_seconds']:.3g}"
+        for name in ("kasam-triton", "kasam-cuda")
+        if name in times
+    ]
+    title = f"float32 forward pass at K = {result['case']['num_basis']}, in picoseconds per edge"
+    return [f"{title}: {', '.join(figures)}; lmKAN's authors report 0.63"]
 
 
 def run(step: Step, output: Path, deadline: float) -> str:
@@ -106,14 +151,20 @@ def run_all(card: str, output: Path, seconds: float) -> bool:
         lines.append(line)
         return line.startswith("passed")
 
-    passed = all(passes(step) for step in build_steps())
-    if passed:
-        steps = checking_steps()
-        with ThreadPoolExecutor(len(steps)) as pool:
-            results = list(pool.map(lambda step: passes(step, TESTING_SHARE), steps))
-        passed = all([*results, *(passes(step) for step in benchmark_steps(output))])
+    steps = checking_steps()
+    with ThreadPoolExecutor(len(steps)) as pool:
+        checks = [pool.submit(passes, s, TESTING_SHARE) for s in steps if not s.needs_build]
+        built = all(passes(step) for step in build_steps())
+        if built:
+            checks += [pool.submit(passes, s, TESTING_SHARE) for s in steps if s.needs_build]
+    results = [built, *(each.result() for each in checks)]
+    if built:
+        results += [passes(step) for step in benchmark_steps(output)]
+    for line in large_k_lines(output):
+        print(line)
+        lines.append(line)
     (output / "summary.txt").write_text("\n".join(lines) + "\n")
-    return passed
+    return all(results)
 
 
 def main() -> int:

@@ -65,14 +65,37 @@ def test_a_random_case_matches_the_reference(backend, make_case, seed):
     check(make_case(seed), backend, "cuda", second_order=seed == 0)
 
 
+@pytest.mark.parametrize(("outputs", "num_basis"), [(1, 8), (5, 8), (5, 300)])
+def test_sizes_of_one(backend, outputs, num_basis):
+    check(Case(rows=1, inputs=1, outputs=outputs, densities=(num_basis,)), backend, "cuda")
+
+
+def test_shifted_views_after_aligned_tensors_of_their_shape(backend):
+    case = Case(rows=1024, inputs=32, outputs=128, dtype=BF16)
+    tensors = operands(case)
+    expected = reference_step(case, tensors)
+    assert_close(step(case, tensors), expected)
+    shifted = [each.new_empty(each.numel() + 1)[1:].view_as(each).copy_(each) for each in tensors]
+    assert_close(step(case, shifted), expected)
+
+
+def test_tf32_when_it_is_allowed(backend, monkeypatch):
+    case = LARGE["small K"]
+    tensors = operands(case)
+    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
+    for actual, wanted in zip(step(case, tensors), reference_step(case, tensors), strict=True):
+        assert relative_error(actual, wanted) <= 2**-8  # both factors are cut to 11 bits
+
+
 # Triton compiles anew for most cases, so only the CUDA kernels get through these in time.
 @pytest.mark.parametrize("backend", ["cuda"], ids=["on_cuda"], indirect=True)
 def test_many_more_cases(backend):
     for case, _ in PATHS.values():
         check(case, backend, "cuda", second_order=True)
+    # With one row a result can be a single sum that nearly cancels, and has no relative accuracy.
     for seed in range(6, 60):
-        check(random_case(seed, rows=(1, 70, 3001)), backend, "cuda", second_order=seed % 3 == 0)
-        check(random_conv_case(seed, rows=(1, 40)), backend, "cuda")
+        check(random_case(seed, rows=(7, 70, 3001)), backend, "cuda", second_order=seed % 3 == 0)
+        check(random_conv_case(seed, rows=(7, 40)), backend, "cuda")
 
 
 @pytest.mark.parametrize("name", LARGE)
