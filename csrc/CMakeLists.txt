@@ -1,5 +1,5 @@
 # Builds kasam_ops._cpu and, with nvcc, kasam_ops._cuda. Neither links to torch.
-cmake_minimum_required(VERSION 3.26)
+cmake_minimum_required(VERSION 3.22)
 project(kasam LANGUAGES CXX)
 
 set(KASAM_CUDA auto CACHE STRING "Build the CUDA kernels: ON, OFF, or auto for when nvcc works")
@@ -19,8 +19,15 @@ endforeach()
 set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 
-find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.SABIModule)
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 include_directories(${PROJECT_SOURCE_DIR})
+
+# A module on Python's stable ABI. CMake has its own way only from 3.26.
+function(add_extension name)
+  Python_add_library(${name} MODULE ${ARGN})
+  target_compile_definitions(${name} PRIVATE Py_LIMITED_API=0x030b0000)
+  set_target_properties(${name} PROPERTIES SUFFIX .abi3.so)
+endfunction()
 
 add_subdirectory(cpu)
 

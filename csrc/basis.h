@@ -52,6 +52,7 @@ KASAM_INLINE Grid<S> make_grid(double lo, double hi, int cells) {
 KASAM_INLINE bool float_can_locate(double lo, double hi, int cells, int order, int derivative,
                                    Extrapolation extrapolation) {
   const double farthest = -lo > hi ? -lo : hi;
+  if (hi - lo < 1e-30 || hi - lo > 1e30) return false;
   return cells <= 64 && farthest * cells <= 64 * (hi - lo) && derivative < order &&
          extrapolation != Extrapolation::kPeriodic;
 }

@@ -1,4 +1,4 @@
-Python_add_library(_cpu MODULE USE_SABI 3.11 WITH_SOABI module.cpp runtime.cpp)
+add_extension(_cpu module.cpp runtime.cpp)
 
 # One build of the kernels for each instruction set. They are linked slowest first, so that where
 # two builds share an inline function of the standard library, the copy that is kept runs on both.

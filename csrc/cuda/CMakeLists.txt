@@ -9,7 +9,7 @@ if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
 endif()
 enable_language(CUDA)
 
-Python_add_library(_cuda MODULE USE_SABI 3.11 WITH_SOABI module.cpp kernels.cu)
+add_extension(_cuda module.cpp kernels.cu)
 target_compile_options(_cuda PRIVATE
   $<$<COMPILE_LANGUAGE:CUDA>:--threads=2 -Xptxas=--warn-on-spills>)
 # The runtime is linked in and hidden, so that it cannot clash with the one that torch loads.
