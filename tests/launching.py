@@ -4,6 +4,8 @@ import os
 import subprocess
 import sys
 
+import torch.distributed as dist
+
 
 def child_environment():
     return os.environ | {
@@ -19,3 +21,11 @@ def torchrun(*arguments):
     return subprocess.check_output(
         [*command, *arguments], env=child_environment(), text=True, timeout=600
     )
+
+
+def leave_group():
+    """Ends a rank. A gloo thread that frees a tensor while Python shuts down would abort it."""
+    dist.barrier()
+    dist.destroy_process_group()
+    sys.stdout.flush()
+    os._exit(0)

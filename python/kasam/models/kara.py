@@ -190,7 +190,8 @@ class _Half(NamedTuple):
         flat = len(self.input_shape) == 1
         for index, (inputs, outputs, kernel) in enumerate(self.layers()):
             last = index == len(self.widths)
-            keywords = factory | {"bias": last and last_bias}  # normalisation would undo a bias
+            # Normalisation would undo a bias.
+            keywords: dict[str, Any] = factory | {"bias": last and last_bias}
             if splines:
                 keywords |= self.grid | {"grid_range": _HIDDEN_RANGE if index else input_range}
             if kernel:

@@ -8,6 +8,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 import kasam
+from launching import leave_group
 from public_layers import LAYERS, training_results
 
 # These start from a ramp, which is not sharded.
@@ -78,7 +79,7 @@ def main(path):
     for name, construct in WITHOUT_BASE.items():
         results[name] = gathered(sharded_from_meta(construct, mesh).parameters())[0].detach()
     torch.save(results, f"{path}/{dist.get_rank()}.pt")
-    dist.destroy_process_group()
+    leave_group()
 
 
 if __name__ == "__main__":

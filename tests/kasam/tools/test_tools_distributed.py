@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 import kasam
+from launching import leave_group
 from tool_cases import assert_unchanged, snapshot, stack, train
 
 
@@ -45,7 +46,7 @@ def check_rank(rank, store):
     kasam.refine(model, optimizer=optimizer)
     train(DistributedDataParallel(model), optimizer, own)
     assert_same_on_both(model)
-    dist.destroy_process_group()
+    leave_group()
 
 
 def assert_same_on_both(model):

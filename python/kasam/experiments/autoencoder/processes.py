@@ -38,5 +38,6 @@ def joined(device: torch.device) -> Iterator[Processes]:
     dist.init_process_group(dist.get_default_backend_for_device(device))
     try:
         yield Processes(device, dist.get_rank(), dist.get_world_size())
+        dist.barrier()  # gloo can abort a process that exits straight after a collective
     finally:
         dist.destroy_process_group()
