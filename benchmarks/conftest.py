@@ -36,3 +36,16 @@ def pytest_benchmark_update_machine_info(config, machine_info):
 @pytest.fixture(autouse=True)
 def _fastest_convolutions(monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "benchmark", True)
+
+
+@pytest.fixture
+def compile_model(request):
+    """Compiles a baseline in place, or skips its benchmark under --no-compile."""
+
+    def compile_in_place(model):
+        if request.config.getoption("no_compile"):
+            pytest.skip("torch.compile is off")
+        torch.compiler.reset()
+        model.compile(dynamic=False, fullgraph=True)
+
+    return compile_in_place

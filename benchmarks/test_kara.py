@@ -15,17 +15,14 @@ from kasam.experiments.autoencoder.training import Trainer
 
 
 @pytest.mark.parametrize("contender", ["no-penalty", "kasam", "dense", "dense-compiled"])
-def test_training_step(benchmark, request, contender):
+def test_training_step(benchmark, request, compile_model, contender):
     device, settings = request.config.getoption("device"), Settings()
     torch.manual_seed(0)
     model = Cell().build((1, 28, 28), settings)
     if contender.startswith("dense"):
         model = to_dense(model)
     if contender == "dense-compiled":
-        if request.config.getoption("no_compile"):
-            pytest.skip("torch.compile is off")
-        torch.compiler.reset()
-        model.compile(dynamic=False, fullgraph=True)
+        compile_model(model)
     images = torch.randint(256, (settings.batch_size, 28, 28), dtype=torch.uint8)
     sparsity = 0 if contender == "no-penalty" else Cell().sparsity
     trainer = Trainer(model, images, sparsity, settings, Processes(device))

@@ -17,7 +17,7 @@ SIZES = {"paper": (100, 2, 3), "large": (4096, 16, 33)}  # rows, inputs, hidden 
 
 @pytest.mark.parametrize("contender", ["kasam", "dense", "dense-compiled", "nn.Linear"])
 @pytest.mark.parametrize("size", SIZES)
-def test_training_step(benchmark, request, size, contender):
+def test_training_step(benchmark, request, compile_model, size, contender):
     rows, inputs, hidden = SIZES[size]
     device = request.config.getoption("device")
     torch.manual_seed(0)
@@ -27,10 +27,7 @@ def test_training_step(benchmark, request, size, contender):
     elif contender != "kasam":
         model = to_dense(model)
     if contender == "dense-compiled":
-        if request.config.getoption("no_compile"):
-            pytest.skip("torch.compile is off")
-        torch.compiler.reset()
-        model.compile(dynamic=False, fullgraph=True)
+        compile_model(model)
     optimizer = torch.optim.Adam(model.parameters(), fused=True)
     x, y = torch.rand(rows, inputs, device=device), torch.rand(rows, 1, device=device)
 

@@ -1,6 +1,5 @@
 """Two gloo processes against one. This file is also the program that the two run."""
 
-import os
 import subprocess
 import sys
 
@@ -10,7 +9,7 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 import kasam
-from launching import leave_group
+from launching import child_environment, leave_group
 from tool_cases import assert_unchanged, snapshot, stack, train
 
 
@@ -56,10 +55,8 @@ def assert_same_on_both(model):
 
 
 def test_ranks_agree(tmp_path):
-    loopback = "lo0" if sys.platform == "darwin" else "lo"
-    environment = {"PYTHONPATH": os.pathsep.join(sys.path), "GLOO_SOCKET_IFNAME": loopback}
     commands = [[sys.executable, __file__, str(rank), tmp_path / "store"] for rank in range(2)]
-    ranks = [subprocess.Popen(command, env=os.environ | environment) for command in commands]
+    ranks = [subprocess.Popen(command, env=child_environment()) for command in commands]
     try:
         assert [rank.wait(timeout=300) for rank in ranks] == [0, 0]
     finally:
