@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kasam_ops import local_basis, routing
+import kasam_ops  # routing imports this module, so it is looked up at call time
+from kasam_ops import local_basis
 from kasam_ops.backends import choice, cpu, dense, select
 from kasam_ops.spec import Call, Spec, compute_dtype
 
@@ -17,10 +18,11 @@ def window(spec: Spec, bounds: Tensor | None, x: Tensor, num_basis: int, derivat
     if x.dim() == 0:
         first, values = window(spec, bounds, x.unsqueeze(0), num_basis, derivative)
         return first[0], values[0]
-    return _route(Call(spec, derivative, choice.name, x.dtype), bounds, x, num_basis)
+    return routed(Call(spec, derivative, choice.name, x.dtype), bounds, x, num_basis)
 
 
-def _route(call: Call, bounds: Tensor | None, x: Tensor, num_basis: int) -> Window:
+def routed(call: Call, bounds: Tensor | None, x: Tensor, num_basis: int) -> Window:
+    routing = kasam_ops.routing
     eager = routing.choose_route((bounds, x)) in (routing.KERNEL, routing.AUTOGRAD)
     if eager and call.backend != "reference" and not x.is_meta and x.numel():
         kernels: object = select(call.backend, x.device)
@@ -45,7 +47,7 @@ class _NativeWindow(torch.autograd.Function):
     def backward(ctx: Any, _: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         call, bounds, num_basis = ctx.arguments
         (x,) = ctx.saved_tensors
-        slopes = _route(call.differentiated(), bounds, x.to(compute_dtype(x.dtype)), num_basis)[1]
+        slopes = routed(call.differentiated(), bounds, x.to(compute_dtype(x.dtype)), num_basis)[1]
         return None, None, (grad * slopes).sum(-1).to(x.dtype), None
 
 

@@ -4,6 +4,7 @@ Both are partial contractions of sum(scale * B^(d)(x) * weight * grad), so each 
 derivatives is one of them again, at d - 1, d or d + 1: every order runs on the same kernels.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -57,11 +58,7 @@ def of_backward(
 
     if for_weight is not None or for_base is not None or for_bias is not None:
         # The parameters' cotangents act as the parameters of another forward call.
-        if for_weight is None:
-            for_weight = weight.new_zeros(()).expand_as(weight)
-        elif for_weight.is_sparse:
-            for_weight = for_weight.to_dense()
-        operands = (bounds, x, scale, for_weight, for_base)
+        operands = (bounds, x, scale, _as_weight(for_weight, weight), for_base)
         more_x, grad_scale, *_ = of_forward(
             call, operands, (need_x, need_scale, False, False, False), grad
         )
@@ -70,6 +67,55 @@ def of_backward(
             grad_grad = _add(grad_grad, forward(call, *operands, for_bias))
 
     return grad_x, grad_scale, grad_weight, grad_base, grad_grad
+
+
+def forward_tangent(call: Call, tensors: Sequence[Any], tangents: Sequence[Maybe]) -> Maybe:
+    """y's tangent, from those of (x, scale, weight, base, bias); `tensors` starts with bounds."""
+    forward = kasam_ops.routing.forward
+    bounds, x, scale, weight, base = tensors[:5]
+    of_x, of_scale, of_weight, of_base, of_bias = tangents
+    total = None
+    if of_x is not None:
+        total = forward(call.differentiated(), bounds, x, _times(of_x, scale), weight, base, None)
+    if of_scale is not None:
+        total = _add(total, forward(call, bounds, x, of_scale, weight, base, None))
+    if of_weight is not None or of_base is not None or of_bias is not None:
+        of_weight = _as_weight(of_weight, weight)
+        total = _add(total, forward(call, bounds, x, scale, of_weight, of_base, of_bias))
+    return total
+
+
+def backward_tangents(
+    call: Call, wanted: Wanted, tensors: Sequence[Any], tangents: Sequence[Maybe]
+) -> tuple[Maybe, ...]:
+    """The gradients' tangents, from those of (x, scale, weight, base, grad)."""
+    backward = kasam_ops.routing.backward
+    bounds, x, scale, weight, base, grad = tensors
+    of_x, of_scale, of_weight, of_base, of_grad = tangents
+    terms: list[Sequence[Maybe]] = [(None,) * 4]
+    if of_grad is not None:
+        terms.append(backward(call, wanted, bounds, x, scale, weight, base, of_grad))
+    if of_x is not None and any(wanted[:3]):
+        operands = (bounds, x, _times(of_x, scale), weight, base, grad)
+        slope, *others = backward(call.differentiated(), wanted._replace(bias=False), *operands)
+        terms.append((None if slope is None else slope * of_x, *others))
+    if of_scale is not None and (wanted.weight or wanted.base):
+        weights = wanted._replace(x=False, bias=False)
+        terms.append(backward(call, weights, bounds, x, of_scale, weight, base, grad))
+    if wanted.x and (of_weight is not None or of_base is not None):
+        of_weight = _as_weight(of_weight, weight)
+        terms.append(backward(call, _ONLY_X, bounds, x, None, of_weight, of_base, grad))
+    return tuple(functools.reduce(_add, each) for each in zip(*terms, strict=True))
+
+
+def _as_weight(change: Maybe, weight: Tensor) -> Tensor:
+    if change is None:
+        return weight.new_zeros(()).expand_as(weight)
+    return change.to_dense() if change.is_sparse else change
+
+
+def _times(tensor: Tensor, scale: Maybe) -> Tensor:
+    return tensor if scale is None else tensor * scale
 
 
 def _add(first: Maybe, second: Maybe) -> Maybe:

@@ -1,13 +1,16 @@
 """The kernels as registered operators, for the compiler, dispatch modes and tensor subclasses."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from kasam_ops import derivatives, kernels, sparse
+import kasam_ops  # routing imports this module, so it is looked up at call time
+from kasam_ops import autograd, kernels, sparse
 from kasam_ops.spec import Call, Gradients, Spec, Wanted
+from kasam_ops.torch_internals import BEFORE_TRANSFORMS, are_plain, below_autograd
 
 _OPERANDS = "Tensor? bounds, Tensor x, Tensor? scale, Tensor weight, Tensor? base"
 _CALL = (
@@ -16,6 +19,9 @@ _CALL = (
     "int derivative, str backend, ScalarType dtype"
 )
 _TENSOR_COUNT = 6
+
+in_graph = ContextVar("in_graph", default=False)
+"""Whether the call comes from a compiled graph, which opens forward mode without telling Python."""
 
 _library = torch.library.Library("kasam", "DEF")
 _library.define(
@@ -35,6 +41,10 @@ def forward(call: Call, *tensors: Tensor | None) -> Tensor:
 
 def backward(call: Call, wanted: Wanted, *tensors: Tensor | None) -> Gradients:
     found = torch.ops.kasam.backward.default(*tensors, *call.spec, *call[1:], list(wanted))
+    return _only_wanted(found, wanted)
+
+
+def _only_wanted(found: Sequence[Tensor], wanted: Wanted) -> Gradients:
     x, weight, base, bias = (found[i] if wanted[i] else None for i in range(len(wanted)))
     return x, weight, base, bias
 
@@ -44,7 +54,7 @@ def _read_call(arguments: Sequence[Any]) -> Call:
         tuple(field) if isinstance(field, list) else field for field in arguments[_TENSOR_COUNT:]
     ]
     split = len(Spec._fields)
-    return Call(Spec(*fields[:split]), *fields[split : split + 3])
+    return Call(Spec._make(fields[:split]), *fields[split : split + 3])
 
 
 def _all_tensors(gradients: Gradients, like: Tensor) -> tuple[Tensor, ...]:
@@ -61,6 +71,24 @@ def _run_backward(*arguments: Any) -> tuple[Tensor, ...]:
     return _all_tensors(kernels.backward(call, wanted, *arguments[:_TENSOR_COUNT]), arguments[1])
 
 
+def _transform_forward(*arguments: Any) -> Any:
+    return _reroute(kasam_ops.routing.forward, _read_call(arguments), *arguments[:_TENSOR_COUNT])
+
+
+def _transform_backward(*arguments: Any) -> tuple[Tensor, ...]:
+    head = _read_call(arguments), Wanted(*arguments[-1])
+    gradients = _reroute(kasam_ops.routing.backward, *head, *arguments[:_TENSOR_COUNT])
+    return _all_tensors(gradients, arguments[1])
+
+
+def _reroute(function: Callable[..., Any], *arguments: Any) -> Any:
+    token = in_graph.set(True)
+    try:
+        return function(*arguments)
+    finally:
+        in_graph.reset(token)
+
+
 def _fake_forward(*arguments: Any) -> Tensor:
     return kernels.empty_output(_read_call(arguments), arguments[1], arguments[3])
 
@@ -74,40 +102,37 @@ def _fake_backward(*arguments: Any) -> tuple[Tensor, ...]:
     return _all_tensors((grad_x, grad_weight, grad_base, grad_bias), x)
 
 
-def _save_forward(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-    ctx.call = _read_call(inputs)
-    ctx.save_for_backward(*inputs[: _TENSOR_COUNT - 1])
+def _differentiable_forward(*arguments: Any) -> Tensor:
+    tensors = arguments[:_TENSOR_COUNT]
+    recording = autograd.is_recording(tensors)
+    if not recording and are_plain(tensors):  # as in a compiled graph
+        return _run_forward(*arguments)
+    with below_autograd():
+        y: Tensor = torch.ops.kasam.forward.default(*arguments)
+    if recording:
+        (y,) = autograd.record_forward((_read_call(arguments), [y]), *tensors)
+    return y
 
 
-def _save_backward(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-    ctx.call = _read_call(inputs)
-    ctx.save_for_backward(*inputs[:_TENSOR_COUNT])
-    ctx.set_materialize_grads(False)
+def _differentiable_backward(*arguments: Any) -> tuple[Tensor, ...]:
+    tensors, wanted = arguments[:_TENSOR_COUNT], Wanted(*arguments[-1])
+    recording = autograd.is_recording(tensors)
+    if not recording and are_plain(tensors):
+        return _run_backward(*arguments)
+    with below_autograd():
+        found: tuple[Tensor, ...] = torch.ops.kasam.backward.default(*arguments)
+    if not recording:
+        return found
+    done = _read_call(arguments), _only_wanted(found, wanted)
+    return _all_tensors(autograd.record_backward(done, wanted, *tensors), tensors[1])
 
 
-def _differentiate_forward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
-    needs = ctx.needs_input_grad[1:_TENSOR_COUNT]
-    return _for_all_inputs(ctx, derivatives.of_forward(ctx.call, ctx.saved_tensors, needs, grad))
-
-
-def _differentiate_backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Any, ...]:
-    needs = ctx.needs_input_grad[1:_TENSOR_COUNT]
-    real = [None if each is None or each.shape == (0,) else each for each in cotangents]
-    return _for_all_inputs(ctx, derivatives.of_backward(ctx.call, ctx.saved_tensors, needs, real))
-
-
-def _for_all_inputs(ctx: Any, gradients: tuple[Tensor | None, ...]) -> tuple[Any, ...]:
-    # An empty list passes for a list of tensors, whose gradient must be a list too.
-    rest: list[Any] = [[] if need == [] else None for need in ctx.needs_input_grad[_TENSOR_COUNT:]]
-    return None, *gradients, *rest
-
-
-for _name, _run, _fake, _save, _differentiate in (
-    ("forward", _run_forward, _fake_forward, _save_forward, _differentiate_forward),
-    ("backward", _run_backward, _fake_backward, _save_backward, _differentiate_backward),
+for _name, _run, _fake, _differentiable, _transform in (
+    ("forward", _run_forward, _fake_forward, _differentiable_forward, _transform_forward),
+    ("backward", _run_backward, _fake_backward, _differentiable_backward, _transform_backward),
 ):
     _library.impl(_name, _run, "CompositeExplicitAutograd")
     torch.library.register_fake(f"kasam::{_name}", _fake, lib=_library)
-    torch.library.register_autograd(
-        f"kasam::{_name}", _differentiate, setup_context=_save, lib=_library
-    )
+    # `register_autograd` would cost more than a small kernel, even with nothing to record.
+    _library.impl(_name, _differentiable, "Autograd")
+    _library.impl(_name, _transform, BEFORE_TRANSFORMS)

@@ -1,8 +1,7 @@
 """Sends each call by the cheapest way that PyTorch's current state allows.
 
 No one mechanism serves everywhere. A registered op costs tens of microseconds and has no
-forward mode; a `setup_context` Function is as slow, and wrong under nested forward mode; a
-plain Function is quick, but neither `torch.func` nor the compiler takes it.
+forward mode; a plain Function is quick, but neither `torch.func` nor the compiler takes it.
 """
 
 from collections.abc import Callable
@@ -24,27 +23,32 @@ class Route(NamedTuple):
 
 KERNEL = Route(kernels.forward, kernels.backward)
 AUTOGRAD = Route(internals.eager_apply(autograd.Forward), internals.eager_apply(autograd.Backward))
-TRANSFORM = Route(transforms.Forward.apply, transforms.Backward.apply)
+DUAL = Route(*map(internals.eager_apply, (autograd.DualForward, autograd.DualBackward)))
+TRANSFORM = Route(transforms.forward, transforms.backward)
 REGISTERED_OP = Route(library.forward, library.backward)
 STOCK_OPS = Route(portable.evaluate, portable.gradients)
 
 
 def choose_route(tensors: tuple[Tensor | None, ...]) -> Route:
-    if torch.compiler.is_compiling():
-        if internals.is_exporting() or internals.is_transforming() or internals.is_forward_mode():
-            return STOCK_OPS
-        return REGISTERED_OP
-    if internals.is_forward_mode() or internals.is_jit_tracing():
+    compiling = torch.compiler.is_compiling()
+    if compiling and internals.is_exporting():
+        return STOCK_OPS
+    if torch.compiler.is_dynamo_compiling():
+        # The operator hands itself to TRANSFORM, but would drop a dual tensor's tangent.
+        dual = internals.is_forward_mode() and not internals.is_transforming()
+        return STOCK_OPS if dual else REGISTERED_OP
+    if internals.is_jit_tracing():
         return STOCK_OPS
     if internals.is_transforming():
         return TRANSFORM if internals.transforms_can_run_fused() else STOCK_OPS
-    if not internals.are_plain(tensors):
+    plain = not compiling and internals.are_plain(tensors)
+    if (internals.is_forward_mode() or library.in_graph.get()) and any(
+        map(internals.may_be_dual, tensors)
+    ):
+        return DUAL if plain else STOCK_OPS
+    if not plain:
         return REGISTERED_OP
-    if torch.is_grad_enabled():
-        for tensor in tensors:
-            if tensor is not None and tensor.requires_grad:
-                return AUTOGRAD
-    return KERNEL
+    return AUTOGRAD if autograd.is_recording(tensors) else KERNEL
 
 
 def forward(call: Call, *tensors: Any) -> Tensor:
@@ -62,7 +66,7 @@ def backward(call: Call, wanted: Wanted, *tensors: Any) -> Gradients:
     if (
         call.spec.sparse
         and wanted.weight
-        and (route is TRANSFORM or internals.is_batched(tensors[5]))
+        and (route is TRANSFORM or route is DUAL or internals.is_batched(tensors[5]))
     ):
-        call = kernels.with_dense_gradient(call)  # PyTorch cannot batch a sparse tensor
+        call = kernels.with_dense_gradient(call)  # PyTorch has no batched or dual sparse tensor
     return route.backward(call, wanted, *tensors)

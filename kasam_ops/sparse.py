@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from kasam_ops import local_basis
+from kasam_ops import basis
 from kasam_ops.spec import Call, Spec, compute_dtype
 from kasam_ops.torch_internals import is_synchronized_by_ddp
 
@@ -49,11 +49,12 @@ def weight_gradient(
     """`Backend.backward`'s `grad_weight`: sorts the taps by row, and sums each row's run."""
     spec, dtype, device = call.spec, compute_dtype(x.dtype), x.device
     (inputs, num_basis, outputs), groups = weight.shape, spec.groups
-    values, ends = x.to(dtype), local_basis.range_ends(spec, bounds, x)
-    found = [
-        local_basis.taps(spec, level, call.derivative, values, *ends)
-        for level in spec.levels(num_basis)
-    ]
+    values, steps = x.to(dtype), torch.arange(spec.order + 1, device=device)
+    one_level, found = call._replace(spec=spec._replace(densities=(), groups=1)), []
+    for level in spec.levels(num_basis):
+        first, factors = basis.routed(one_level, bounds, values, level.num_basis)
+        # Only a periodic spline's window passes the end.
+        found.append(((first.unsqueeze(-1) + steps) % level.num_basis + level.first_row, factors))
     bases, factors = (torch.cat(parts, dim=-1) for parts in zip(*found, strict=True))
     if scale is not None:
         factors = factors * scale.unsqueeze(-1)

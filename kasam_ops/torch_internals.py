@@ -10,9 +10,10 @@ from torch.autograd import forward_ad
 
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _PRE_DISPATCH = torch._C.DispatchKey.PreDispatch
-_FUSED_TRANSFORMS = (_functorch.TransformType.Grad, _functorch.TransformType.Vmap)
+_Kind = _functorch.TransformType
 
 assert_async = torch._assert_async
+below_autograd = torch._C._AutoDispatchBelowAutograd
 any_autocast_enabled = torch._C._is_any_autocast_enabled
 is_transforming = torch._C._are_functorch_transforms_active
 is_batched = _functorch.is_legacy_batchedtensor  # by `is_grads_batched`
@@ -36,9 +37,83 @@ def is_forward_mode() -> bool:
     return forward_ad._current_level >= 0
 
 
+def tangent_of(tensor: Tensor) -> Tensor | None:
+    """`forward_ad.unpack_dual(tensor).tangent`, in a fraction of its time."""
+    return torch._VF._unpack_dual(tensor, 0)[1]  # type: ignore[attr-defined]
+
+
+def may_be_dual(tensor: Tensor | None) -> bool:
+    """Whether an operator has to pass a tangent on. `is_grads_batched` hides if there is one."""
+    if tensor is None or not torch._C._is_fwd_grad_enabled():
+        return False
+    return is_batched(tensor) or tangent_of(tensor) is not None
+
+
 def transforms_can_run_fused() -> bool:
-    """Whether the active `torch.func` transforms are all `vmap` or reverse mode."""
-    return all(each.key() in _FUSED_TRANSFORMS for each in _functorch.get_interpreter_stack())
+    """Whether `Transform` knows each of the active `torch.func` transforms."""
+    return all(each.key() != _Kind.Functionalize for each in _functorch.get_interpreter_stack())
+
+
+# An operator's kernel for this key gets its arguments before any `torch.func` transform does.
+BEFORE_TRANSFORMS = "FuncTorchDynamicLayerFrontMode"
+
+
+class Transform:
+    """The innermost active `vmap`, `grad` or `jvp`. Inside `with`, the others go on without it."""
+
+    def __init__(self) -> None:
+        self._interpreter: Any = _functorch.peek_interpreter_stack()
+        self._level, kind = self._interpreter.level(), self._interpreter.key()
+        self.is_vmap, self.is_jvp = kind == _Kind.Vmap, kind == _Kind.Jvp
+
+    def __enter__(self) -> None:
+        # A derivative switches its mode on for itself alone.
+        self._modes = reverse, forward = torch.is_grad_enabled(), torch._C._is_fwd_grad_enabled()
+        if self.is_jvp:
+            forward = forward and _functorch.CJvpInterpreterPtr(self._interpreter).prevFwdGradMode()
+        elif not self.is_vmap:
+            reverse = reverse and _functorch.CGradInterpreterPtr(self._interpreter).prevGradMode()
+        self._layer = _functorch.pop_dynamic_layer_stack()
+        self._set_modes(reverse, forward)
+
+    def __exit__(self, *_: object) -> None:
+        self._set_modes(*self._modes)
+        _functorch.push_dynamic_layer_stack(self._layer)
+
+    def _set_modes(self, reverse: bool, forward: bool) -> None:
+        if reverse != torch.is_grad_enabled():
+            torch._C._set_grad_enabled(reverse)
+        torch._C._set_fwd_grad_enabled(forward)
+
+    def batch_size(self) -> int:
+        return _functorch.CVmapInterpreterPtr(self._interpreter).batchSize()
+
+    def unbatch(self, tensor: Tensor) -> tuple[Tensor, int | None]:
+        """The tensor with `vmap`'s axis, and where that is."""
+        return _functorch._unwrap_batched(_functorch.unwrap_if_dead(tensor), self._level)
+
+    def batch(self, tensor: Tensor, axis: int) -> Tensor:
+        return _functorch._add_batch_dim(tensor, axis, self._level)
+
+    def lift(self, tensor: Tensor) -> Tensor:
+        """For `grad` and `jvp`: makes a tensor from outside the transform a constant within it."""
+        kind = _functorch.CJvpInterpreterPtr if self.is_jvp else _functorch.CGradInterpreterPtr
+        return kind(self._interpreter).lift(_functorch.unwrap_if_dead(tensor))
+
+    def unwrap(self, tensor: Tensor) -> Tensor:
+        return _functorch._unwrap_for_grad(tensor, self._level)
+
+    def wrap(self, tensor: Tensor) -> Tensor:
+        return _functorch._wrap_for_grad(tensor, self._level)
+
+    def record(self, apply: Callable[..., Any], *arguments: Any) -> Any:
+        """Calls an `eager_apply` for this `grad`'s graph alone."""
+        allowed = _functorch.get_single_level_autograd_function_allowed()
+        _functorch.set_single_level_autograd_function_allowed(True)
+        try:
+            return apply(*arguments)
+        finally:
+            _functorch.set_single_level_autograd_function_allowed(allowed)
 
 
 def are_plain(tensors: tuple[Tensor | None, ...]) -> bool:

@@ -67,6 +67,8 @@ def test_a_dual_level_is_forward_mode():
     with forward_ad.dual_level():
         assert internals.is_forward_mode()
         assert internals.is_watched()
+        assert not internals.may_be_dual(X) and internals.may_be_dual(forward_ad.make_dual(X, X))
+        assert torch.equal(internals.tangent_of(forward_ad.make_dual(X, 2 * X)), 2 * X)
 
 
 def test_which_transforms_run_fused():
@@ -74,8 +76,32 @@ def test_which_transforms_run_fused():
         return internals.transforms_can_run_fused()
 
     assert seen_under(lambda f: func.vmap(func.grad(f)), probe)
-    assert not seen_under(func.hessian, probe)
+    assert seen_under(func.hessian, probe)
     assert not seen_under(func.functionalize, probe)
+
+
+def test_a_transform_unwraps_its_tensors_and_steps_aside():
+    def probe(x):
+        transform = internals.Transform()
+        inner = (
+            transform.unbatch(x)[0] if transform.is_vmap else transform.unwrap(transform.lift(x))
+        )
+        with transform:
+            assert not internals.is_transforming()
+            assert torch.equal(inner, X)
+            modes = torch.is_grad_enabled()
+        assert internals.is_transforming()
+        return transform.is_vmap, transform.is_jvp, modes
+
+    assert seen_under(func.vmap, probe) == (True, False, True)
+    assert seen_under(func.grad, probe) == (False, False, True)
+    assert seen_under(lambda f: torch.no_grad()(func.grad(f)), probe) == (False, False, False)
+    assert seen_under(lambda f: lambda x: func.jvp(f, (x,), (x,)), probe) == (False, True, True)
+
+
+def test_nothing_is_recorded_below_autograd():
+    with internals.below_autograd():
+        assert not (torch.nn.Parameter(X) * 2).requires_grad
 
 
 @pytest.mark.parametrize(

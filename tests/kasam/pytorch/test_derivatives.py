@@ -137,9 +137,10 @@ def test_per_sample_gradients(layer, kernel_calls):
 
 
 @for_every_layer
-def test_jacrev_runs_fused(layer, kernel_calls):
+@pytest.mark.parametrize("jacobian", [func.jacrev, func.jacfwd])
+def test_jacobians_run_fused(layer, jacobian, kernel_calls):
     module, x = layer.build(), layer.batch(2)
-    assert_close(func.jacrev(module)(x), reference_derivative(module, x))
+    assert_close(jacobian(module)(x), reference_derivative(module, x))
     assert kernel_calls
 
 
@@ -147,13 +148,12 @@ def test_jacrev_runs_fused(layer, kernel_calls):
 def test_other_jacobians(layer):
     module, x = layer.build(), layer.batch(2)
     expected = reference_derivative(module, x)
-    assert_close(func.jacfwd(module)(x), expected)
     for strategy in ("reverse-mode", "forward-mode"):
         assert_close(functional.jacobian(module, x, vectorize=True, strategy=strategy), expected)
 
 
 @for_every_layer
-def test_second_derivatives_in_every_mix_of_modes(layer):
+def test_second_derivatives_in_every_mix_of_modes(layer, kernel_calls):
     loss, at = along_lines(layer.build(), layer.batch(2))
     expected = reference_derivative(loss, at, 2)
     assert_close(func.hessian(loss)(at), expected)
@@ -164,7 +164,44 @@ def test_second_derivatives_in_every_mix_of_modes(layer):
 
 
 @for_every_layer
-def test_dual_tensors(layer):
+def test_third_derivatives_with_forward_mode_at_each_depth(layer, kernel_calls):
+    loss, at = along_lines(layer.build(), layer.batch(2))
+    expected = reference_derivative(loss, at, 3)
+    fwd, rev = func.jacfwd, func.jacrev
+    for outer, middle, inner in (
+        (fwd, fwd, fwd),
+        (fwd, rev, rev),
+        (fwd, rev, fwd),
+        (rev, fwd, rev),
+    ):
+        assert_close(outer(middle(inner(loss)))(at), expected)
+
+
+@for_every_layer
+def test_dual_tensors_and_autograd_differentiate_each_other(layer, kernel_calls):
+    loss, at = along_lines(layer.build(), layer.batch(2))
+    direction = torch.tensor([0.7, -1.3], dtype=at.dtype)
+    expected = reference_derivative(loss, at, 2) @ direction
+    with forward_ad.dual_level():
+        value = loss(forward_ad.make_dual(at.requires_grad_(), direction))
+        (slope,) = torch.autograd.grad(value, at, create_graph=True)
+        assert_close(forward_ad.unpack_dual(slope).tangent, expected)
+        along = forward_ad.unpack_dual(value).tangent
+    assert_close(torch.autograd.grad(along, at)[0], expected)
+
+
+@for_every_layer
+def test_no_grad_holds_inside_and_around_a_transform(layer):
+    module, x = layer.build(), layer.batch(2)
+    slope = func.grad(lambda x: (torch.no_grad()(module)(x).sum() * x).sum())(x)
+    assert_close(slope, module(x).sum().expand_as(x))
+    assert not slope.requires_grad
+    with torch.no_grad():
+        assert not func.grad(lambda x: module(x).sum())(x).requires_grad
+
+
+@for_every_layer
+def test_dual_tensors(layer, kernel_calls):
     module, x = layer.build(), layer.batch(2)
     tangent = torch.randn_like(x)
     expected = torch.tensordot(reference_derivative(module, x), tangent, x.dim())

@@ -5,6 +5,8 @@ import io
 import pytest
 import torch
 from torch import func
+from torch._dynamo.backends.common import aot_autograd
+from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -103,12 +105,59 @@ def test_a_compiled_layer_follows_use_backend(layer, monkeypatch):
     assert used == ["auto", "torch", "auto"]
 
 
-@for_layers("SplineLinear")
-@pytest.mark.parametrize("transform", [func.jacrev, func.jacfwd])
-def test_compile_over_torch_func(layer, transform):
+def per_sample_gradients(module):
+    def loss(parameters, sample):
+        return func.functional_call(module, parameters, sample[None]).square().sum()
+
+    return lambda x: func.vmap(func.grad(loss), (None, 0))(dict(module.named_parameters()), x)
+
+
+def hessian(module):
+    return func.hessian(lambda x: module(x).square().sum())
+
+
+@for_layers("SplineLinear", "SplineConv2d")
+@pytest.mark.parametrize("transform", [func.jacrev, func.jacfwd, per_sample_gradients, hessian])
+def test_compile_over_torch_func_runs_fused(layer, transform):
     module, x = layer.build().requires_grad_(False), layer.batch(2)
-    compiled = torch.compile(transform(module), fullgraph=True, backend="aot_eager")
-    assert_close(compiled(x), func.jacrev(module)(x))
+    operators = set()
+
+    def note(graph, inputs):
+        operators.update(node.target for node in graph.graph.nodes)
+        return graph
+
+    backend = aot_autograd(fw_compiler=note)
+    found = torch.compile(transform(module), fullgraph=True, backend=backend)(x)
+    assert torch.ops.kasam.forward.default in operators or transform is func.jacrev
+    assert torch.ops.kasam.backward.default in operators or transform is func.jacfwd
+    with kasam_ops.use_backend("reference"):
+        assert_close(found, transform(module)(x))
+
+
+@for_layers("SplineLinear")
+@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
+@pytest.mark.parametrize("wrap", [lambda module: module, func.vmap], ids=["plain", "vmap"])
+def test_a_compiled_function_keeps_a_dual_tensors_tangent(layer, wrap, backend):
+    module, x = layer.build().requires_grad_(False), layer.batch(3)
+
+    def slope(x):
+        with forward_ad.dual_level():
+            return forward_ad.unpack_dual(wrap(module)(forward_ad.make_dual(x, x * x))).tangent
+
+    found = torch.compile(slope, fullgraph=True, backend=backend)(x)
+    assert_close(found, torch.autograd.functional.jvp(module, x, x * x)[1])
+
+
+@for_layers("SplineLinear")
+def test_a_compiled_derivative_trains(layer):
+    module, x = layer.build(), layer.batch(3)
+
+    def loss(x):
+        return func.vmap(func.grad(lambda row: module(row).square().sum()))(x).square().sum()
+
+    compiled = torch.compile(loss, fullgraph=True, backend="aot_eager")
+    actual, expected = (torch.autograd.grad(f(x), [*module.parameters()]) for f in (compiled, loss))
+    assert_close(actual, expected)
 
 
 class OperatorCalls(TorchDispatchMode):

@@ -1,0 +1,70 @@
+"""`vmap`'s rules. Each takes tensors with its axis at `dims`, and returns results with theirs.
+
+The axis folds into the rows when all instances share their parameters, and into the groups
+otherwise, so it is always one kernel call.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+import kasam_ops  # routing imports this module, so it is looked up at call time
+from kasam_ops.spec import Call, Wanted
+
+# The axis of each argument, and of each gradient, that runs over the groups.
+_FORWARD_GROUP_AXES = (1, 1, 1, -1, 0, 0)
+_BACKWARD_GROUP_AXES = (1, 1, 1, -1, 0, 1)
+_GRADIENT_GROUP_AXES = (1, -1, 0, 0)
+Batched = tuple[Tensor, int] | None
+
+
+def forward(count: int, dims: Sequence[Any], tensors: Sequence[Any], call: Call) -> list[Batched]:
+    if all(dims[shared] is None for shared in (0, 3, 4, 5)):
+        folded = _fold_all(tensors, dims, (None, 0, 0, None, None, None), count)
+        y = kasam_ops.routing.forward(call, *folded)
+        return [(y.unflatten(0, (count, _rows(tensors[1], dims[1]))), 0)]
+    folded = _fold_all(tensors, dims, _FORWARD_GROUP_AXES, count)
+    y = kasam_ops.routing.forward(call.regrouped(call.spec.groups * count), *folded)
+    return [_unfold(y, 1, count)]
+
+
+def backward(
+    count: int, dims: Sequence[Any], tensors: Sequence[Any], call: Call, wanted: Wanted
+) -> list[Batched]:
+    if not any(wanted[1:]) and all(dims[shared] is None for shared in (0, 3, 4)):
+        folded = _fold_all(tensors, dims, (None, 0, 0, None, None, 0), count)
+        grad_x: Any = kasam_ops.routing.backward(call, wanted, *folded)[0]
+        return [(grad_x.unflatten(0, (count, _rows(tensors[1], dims[1]))), 0), None, None, None]
+    folded = _fold_all(tensors, dims, _BACKWARD_GROUP_AXES, count)
+    gradients = kasam_ops.routing.backward(
+        call.regrouped(call.spec.groups * count), wanted, *folded
+    )
+    return [
+        None if gradient is None else _unfold(gradient, axis, count)
+        for gradient, axis in zip(gradients, _GRADIENT_GROUP_AXES, strict=True)
+    ]
+
+
+def _rows(x: Tensor, dim: int | None) -> int:
+    return x.shape[1 if dim == 0 else 0]
+
+
+def _fold_all(
+    tensors: Sequence[Any], dims: Sequence[Any], axes: tuple[int | None, ...], count: int
+) -> list[Tensor | None]:
+    """Merges vmap's axis into each tensor's entry of `axes`, as the slower index."""
+    folded = []
+    for tensor, dim, axis in zip(tensors, dims, axes, strict=True):
+        if tensor is not None and axis is not None:
+            if dim is None:
+                tensor, dim = tensor.expand(count, *tensor.shape), 0
+            axis %= tensor.dim() - 1
+            tensor = tensor.movedim(dim, axis).flatten(axis, axis + 1)
+        folded.append(tensor)
+    return folded
+
+
+def _unfold(tensor: Tensor, axis: int, count: int) -> tuple[Tensor, int]:
+    axis %= tensor.dim()
+    return tensor.unflatten(axis, (count, tensor.shape[axis] // count)), axis
