@@ -6,8 +6,6 @@
 namespace kasam::cpu {
 namespace {
 
-constexpr int64_t kRowsInL1 = 64;  // of a tile
-
 // Packing a slab costs K rows, so a larger K takes more rows to pay for it.
 inline int64_t most_block_rows(const Problem& problem) {
   return std::clamp<int64_t>(32 * problem.num_basis, 512, 2048);

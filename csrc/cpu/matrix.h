@@ -136,9 +136,53 @@ KASAM_INLINE void add_to(Real* to, Real* from, int64_t count) {
   copy_rows<Write::kAdd, 1>(Tile{to, 0, 1}, Tile{from, 0, 1}, count);
 }
 
+// Calls body(row, column, chunk) for chunks, of any width, that cover a matrix of short rows.
+template <class Body>
+KASAM_INLINE void for_chunks(int64_t rows, int64_t columns, Body body) {
+  int64_t at = 0;
+  const auto sweep = [&](auto chunk, auto count) KASAM_LAMBDA {
+    for (constexpr int kStep = sizeof chunk / sizeof(Real) * count(); at + kStep <= columns;
+         at += kStep) {
+      KASAM_UNROLL_BY_4
+      for (int64_t row = 0; row < rows; ++row) body(row, at, chunk, count);
+    }
+  };
+  constexpr std::integral_constant<int, 1> kOne;
+  sweep(Vec{}, std::integral_constant<int, 2>{}), sweep(Vec{}, kOne), sweep(Quad{}, kOne),
+      sweep(Real{}, kOne);
+}
+
+// Adds each row of `from` to the one at its offset from `to`, unless that is negative.
+inline void scatter_rows(Real* to, const int64_t* offsets, Tile from, int64_t rows,
+                         int64_t columns) {
+  for_chunks(rows, columns, [&](int64_t row, int64_t at, auto chunk, auto count) KASAM_LAMBDA {
+    const int64_t offset = offsets[row];
+    if (offset < 0) return;
+    KASAM_UNROLL
+    for (int v = 0; v < decltype(count)::value; ++v) {
+      put<Write::kAdd>(to + at + offset + v * kLanes,
+                       load<decltype(chunk)>(from.data + row * from.row + at + v * kLanes));
+    }
+  });
+}
+
+// The reverse. A negative offset gives a row of zeros.
+inline void gather_rows(Tile to, const Real* from, const int64_t* offsets, int64_t rows,
+                        int64_t columns) {
+  static constexpr Real kZeros[2 * kLanes] = {};
+  for_chunks(rows, columns, [&](int64_t row, int64_t at, auto chunk, auto count) KASAM_LAMBDA {
+    const Real* source = offsets[row] < 0 ? kZeros : from + at + offsets[row];
+    KASAM_UNROLL
+    for (int v = 0; v < decltype(count)::value; ++v) {
+      store(to.data + row * to.row + at + v * kLanes, load<decltype(chunk)>(source + v * kLanes));
+    }
+  });
+}
+
 template <Write How, class To, class From>
 KASAM_INLINE void copy_elements(Strided<To> to, Strided<From> from, int64_t rows, int64_t columns) {
   for (int64_t c = 0; c < columns; ++c) {
+    KASAM_UNROLL_BY_4
     for (int64_t r = 0; r < rows; ++r) put_one<How>(to(r, c), from(r, c));
   }
 }

@@ -1,7 +1,6 @@
 // The wide path's inner loops that take rows in their own order. Lanes run over a tile's columns.
 //
-// `Taps` and `Base` fix the entries' form for one level of cubic splines. With Taps = 0 it is read
-// at run time.
+// `Usual` fixes the entries' form as one level and a base term, which saves a sixth of the time.
 #pragma once
 
 #include "slab.h"
@@ -9,8 +8,9 @@
 namespace kasam::cpu {
 namespace {
 
-// y[r] = start[r * start_stride] + the sum of row `rows.begin + r`'s entries times their slab rows.
-template <int Vectors, int Taps, bool Base>
+// y[r] = the sum of row `rows.begin + r`'s entries times their slab rows, plus
+// start[r * start_stride] unless `start` is null.
+template <int Vectors, int Taps, bool Usual>
 __attribute__((noinline)) void forward_tile(const Entries& entries, const Slab& slab,
                                             int64_t features, Range rows, const Real* start,
                                             int64_t start_stride, Real* y) {
@@ -21,22 +21,24 @@ __attribute__((noinline)) void forward_tile(const Entries& entries, const Slab& 
                                          : kFit >= 2               ? 2
                                                                    : 1);
   constexpr int kStride = Vectors * kLanes;
-  const int taps = Taps ? Taps : entries.taps, levels = Taps ? 1 : entries.levels;
-  const bool has_base = Taps ? Base : entries.has_base;
+  const int levels = Usual ? 1 : entries.levels;
+  const bool has_base = Usual || entries.has_base;
   const int64_t feature_stride = slab.feature_rows * kStride;
   const int32_t* all_starts = slab.starts(entries);
 
-  for (uint64_t row = rows.begin; row < uint64_t(rows.end);
-       row += kRows, start += kRows * start_stride, y += kRows * kStride) {
-    Vec sums[kRows][Vectors];
+  for (uint64_t row = rows.begin; row < uint64_t(rows.end); row += kRows, y += kRows * kStride) {
+    Vec sums[kRows][Vectors] = {};
     const auto add = [&](int r, Real factor, const Real* weights) KASAM_LAMBDA {
       KASAM_UNROLL
       for (int v = 0; v < Vectors; ++v) sums[r][v] += factor * load(weights + v * kLanes);
     };
-    KASAM_UNROLL
-    for (int r = 0; r < kRows; ++r) {
+    if (start) {
       KASAM_UNROLL
-      for (int v = 0; v < Vectors; ++v) sums[r][v] = load(start + r * start_stride + v * kLanes);
+      for (int r = 0; r < kRows; ++r) {
+        KASAM_UNROLL
+        for (int v = 0; v < Vectors; ++v) sums[r][v] = load(start + r * start_stride + v * kLanes);
+      }
+      start += kRows * start_stride;
     }
     const int32_t* starts = all_starts + row / kLanes * entries.cells_stride + row % kLanes;
     const Real* values = entries.values + row / kLanes * entries.values_stride + row % kLanes;
@@ -45,16 +47,16 @@ __attribute__((noinline)) void forward_tile(const Entries& entries, const Slab& 
       // The base term goes first, because its loads need not wait for the cell.
       if (has_base) {
         KASAM_UNROLL
-        for (int r = 0; r < kRows; ++r) add(r, values[levels * taps * kLanes + r], base);
+        for (int r = 0; r < kRows; ++r) add(r, values[levels * Taps * kLanes + r], base);
         base += kStride;
       }
-      for (int level = 0; level < levels; ++level, starts += kLanes, values += taps * kLanes) {
-        const Real* unit = Taps ? weights : weights + int64_t(slab.level_rows[level]) * kStride;
+      for (int level = 0; level < levels; ++level, starts += kLanes, values += Taps * kLanes) {
+        const Real* unit = Usual ? weights : weights + int64_t(slab.level_rows[level]) * kStride;
         const Real* windows[kRows];
         KASAM_UNROLL
         for (int r = 0; r < kRows; ++r) windows[r] = unit + int64_t(starts[r]) * kStride;
-        KASAM_UNROLL_BY_4
-        for (int tap = 0; tap < taps; ++tap) {
+        KASAM_UNROLL
+        for (int tap = 0; tap < Taps; ++tap) {
           KASAM_UNROLL
           for (int r = 0; r < kRows; ++r)
             add(r, values[tap * kLanes + r], windows[r] + tap * kStride);
@@ -70,15 +72,18 @@ __attribute__((noinline)) void forward_tile(const Entries& entries, const Slab& 
   }
 }
 
-// Calls body(vectors, taps, base) with the template arguments that fit a tile and its entries.
-template <int CubicTaps, class Body>
+// Calls body(vectors, taps, usual) with the template arguments that fit a tile and its entries.
+template <class Body>
 KASAM_INLINE void with_form(const ColumnTile& tile, const Entries& entries, Body body) {
   with_constant<1, kTileVectors>(tile.vectors, [&](auto vectors) KASAM_LAMBDA {
-    constexpr std::integral_constant<int, CubicTaps> kTaps;
-    if (entries.taps != CubicTaps || entries.levels != 1)
-      return body(vectors, std::integral_constant<int, 0>{}, std::false_type{});
-    entries.has_base ? body(vectors, kTaps, std::true_type{})
-                     : body(vectors, kTaps, std::false_type{});
+    with_constant<1, kMaxOrder + 1>(entries.taps, [&](auto taps) KASAM_LAMBDA {
+      // Whole tiles and cubic splines are worth a build of their own.
+      constexpr int kVectors = decltype(vectors)::value, kTaps = decltype(taps)::value;
+      if constexpr (kVectors == kTileVectors || kTaps == 3 || kTaps == 4) {
+        if (entries.levels == 1 && entries.has_base) return body(vectors, taps, std::true_type{});
+      }
+      body(vectors, taps, std::false_type{});
+    });
   });
 }
 
@@ -86,13 +91,13 @@ constexpr int kMostBlockFeatures = 64;
 
 // out[feature][row] += the sum of the entry's values times the dots of their slab rows with
 // grad[row].
-template <int Vectors, int Taps, bool Base>
+template <int Vectors, int Taps, bool Usual>
 __attribute__((noinline)) void input_gradient_tile(const Entries& entries, const Slab& slab,
                                                    int64_t features, int64_t rows, const Real* grad,
                                                    Tile out) {
   constexpr int kStride = Vectors * kLanes;
-  const int taps = Taps ? Taps : entries.taps, levels = Taps ? 1 : entries.levels;
-  const bool has_base = Taps ? Base : entries.has_base;
+  const int levels = Usual ? 1 : entries.levels;
+  const bool has_base = Usual || entries.has_base;
   const int64_t feature_stride = slab.feature_rows * kStride;
   const int32_t* all_starts = slab.starts(entries);
   Vec partial[kMostBlockFeatures][kLanes];
@@ -115,12 +120,12 @@ __attribute__((noinline)) void input_gradient_tile(const Entries& entries, const
       const Real *weights = slab.data, *base = slab.base;
       for (int64_t feature = 0; feature < features; ++feature, weights += feature_stride) {
         Vec sum = {};
-        if (has_base) sum = values[levels * taps * kLanes] * dot(base), base += kStride;
-        for (int level = 0; level < levels; ++level, starts += kLanes, values += taps * kLanes) {
+        if (has_base) sum = values[levels * Taps * kLanes] * dot(base), base += kStride;
+        for (int level = 0; level < levels; ++level, starts += kLanes, values += Taps * kLanes) {
           const Real* window =
-              weights + int64_t((Taps ? 0 : slab.level_rows[level]) + *starts) * kStride;
-          KASAM_UNROLL_BY_4
-          for (int tap = 0; tap < taps; ++tap)
+              weights + int64_t((Usual ? 0 : slab.level_rows[level]) + *starts) * kStride;
+          KASAM_UNROLL
+          for (int tap = 0; tap < Taps; ++tap)
             sum += values[tap * kLanes] * dot(window + tap * kStride);
         }
         values += has_base * kLanes;
@@ -134,11 +139,11 @@ __attribute__((noinline)) void input_gradient_tile(const Entries& entries, const
 }
 
 // Adds each entry's values times grad[row] to its slab rows, a row at a time.
-template <int Vectors>
+template <int Vectors, int Taps>
 void scatter_gradient_tile(const Entries& entries, const Slab& slab, int64_t features, int64_t rows,
                            const Real* grad) {
   constexpr int kStride = Vectors * kLanes;
-  const int taps = entries.taps, levels = entries.levels;
+  const int levels = entries.levels;
   const bool has_base = entries.has_base;
   const int64_t feature_stride = slab.feature_rows * kStride;
   for (uint64_t row = 0; row < uint64_t(rows); ++row, grad += kStride) {
@@ -154,10 +159,10 @@ void scatter_gradient_tile(const Entries& entries, const Slab& slab, int64_t fea
     const Real* values = entries.values + row / kLanes * entries.values_stride + row % kLanes;
     Real *sums = slab.data, *base = slab.base;
     for (int64_t feature = 0; feature < features; ++feature, sums += feature_stride) {
-      for (int level = 0; level < levels; ++level, starts += kLanes, values += taps * kLanes) {
+      for (int level = 0; level < levels; ++level, starts += kLanes, values += Taps * kLanes) {
         Real* window = sums + int64_t(slab.level_rows[level] + *starts) * kStride;
-        KASAM_UNROLL_BY_4
-        for (int tap = 0; tap < taps; ++tap) add(values[tap * kLanes], window + tap * kStride);
+        KASAM_UNROLL
+        for (int tap = 0; tap < Taps; ++tap) add(values[tap * kLanes], window + tap * kStride);
       }
       if (has_base) {
         add(*values, base);

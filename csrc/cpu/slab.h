@@ -3,6 +3,7 @@
 #pragma once
 
 #include "entries.h"
+#include "patches.h"
 #include "window.h"
 
 namespace kasam::cpu {

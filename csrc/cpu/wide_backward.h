@@ -19,9 +19,9 @@ class InputGradient {
 
   void add(const Step& step, const Real* grad, Tile out) {
     slab_.read(entries, step);
-    with_form<3>(step.tile, entries, [&](auto vectors, auto taps, auto base) KASAM_LAMBDA {
-      input_gradient_tile<vectors(), taps(), base()>(entries, slab_, step.features.size(),
-                                                     step.rows, grad, out);
+    with_form(step.tile, entries, [&](auto vectors, auto taps, auto usual) KASAM_LAMBDA {
+      input_gradient_tile<vectors(), taps(), usual()>(entries, slab_, step.features.size(),
+                                                      step.rows, grad, out);
     });
   }
 
@@ -55,8 +55,8 @@ class WeightGradient {
     if (sorted_) {
       sorted_->add_gradient(features, grad, step.tile.stride());
     } else {
-      with_constant<1, kTileVectors>(step.tile.vectors, [&](auto vectors) KASAM_LAMBDA {
-        scatter_gradient_tile<vectors()>(entries, slab_, features, step.rows, grad);
+      with_form(step.tile, entries, [&](auto vectors, auto taps, auto) KASAM_LAMBDA {
+        scatter_gradient_tile<vectors(), taps()>(entries, slab_, features, step.rows, grad);
       });
     }
     slab_.write(to_weight, to_base, entries, step, how);
@@ -85,16 +85,26 @@ inline void read_upstream(const Problem& problem, const Upstream& upstream, cons
     tile.pad(data, rows.size());
     return patch.pixels().read(to, y, rows, {first, first + tile.width});
   }
-  const Box box = whole_box(problem, &Axis::output_size);
+  Landings landings(patch, whole_box(problem, &Axis::output_size), y);
   for_blocks({0, rows.size()}, kRowsInL1, [&](Range part) {
-    fill(&to(part.begin, 0), part.size() * tile.stride());
+    const int64_t count = part.size();
+    landings.choose(part + rows.begin);
+    tile.pad(&to(part.begin, 0), count);
     for (const auto& segment : tile) {
-      patch.for_outputs(
-          segment.tap, box, y, part + rows.begin, [&](int64_t row, int64_t offset, int64_t count) {
-            const Region from{y, offset + segment.output * y.channel - upstream.origin,
-                              y.axis[kAxes - 1], y.channel};
-            read_small(to.at(part.begin + row, segment.column), from, count, segment.count);
-          });
+      const auto [offsets, shift] = landings.through(segment.tap);
+      const Tile own = to.at(part.begin, segment.column);
+      const int64_t first = shift + segment.output * y.channel - upstream.origin,
+                    step = y.axis[kAxes - 1];
+      if (y.channel == 1 && y.dtype == kRealType) {
+        gather_rows(own, static_cast<Real*>(y.data) + first, offsets, count, segment.count);
+        continue;
+      }
+      clear(own, count, segment.count);
+      for (int64_t row = 0, end = 1; row < count; row = end++) {
+        if (offsets[row] < 0) continue;
+        while (end < count && offsets[end] == offsets[end - 1] + step) ++end;
+        read(own.at(row, 0), {y, first + offsets[row], step, y.channel}, end - row, segment.count);
+      }
     }
   });
 }

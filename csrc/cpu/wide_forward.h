@@ -38,10 +38,12 @@ void forward_patch(const Problem& problem, const Patch& patch, Range all_rows, i
       const bool last = features.end == problem.inputs;
       for_blocks({0, rows.size()}, last ? kRowsInL1 : rows.size(), [&](Range part) {
         Real* sums = first && last ? y : y + index * block.tile_size() + part.begin * tile.stride();
-        with_form<4>(tile, entries, [&](auto vectors, auto taps, auto base) KASAM_LAMBDA {
-          forward_tile<vectors(), taps(), base()>(entries, slab, features.size(), part,
-                                                  first ? start : sums, first ? 0 : tile.stride(),
-                                                  sums);
+        with_form(tile, entries, [&](auto vectors, auto taps, auto usual) KASAM_LAMBDA {
+          forward_tile<vectors(), taps(), usual()>(entries, slab, features.size(), part,
+                                                   !first      ? sums
+                                                   : bias.data ? start
+                                                               : nullptr,
+                                                   first ? 0 : tile.stride(), sums);
         });
         if (last) finish(part + rows.begin, tile, Tile{sums, tile.stride(), 1});
       });
@@ -122,14 +124,13 @@ inline void convolve_box(const Problem& problem, Range samples, const Box& box, 
   }
 
   for_patches(problem, samples, box, [&](const Patch& patch) {
+    Landings landings(patch, box, staged.signal);
     const auto add_taps = [&](Range rows, const ColumnTile& tile, Tile values) {
+      landings.choose(rows);
       for (const auto& segment : tile) {
-        patch.for_outputs(segment.tap, box, staged.signal, rows,
-                          [&](int64_t row, int64_t offset, int64_t count) {
-                            const Tile to = staged.tile(offset + segment.output);
-                            copy_contiguous<Write::kAdd>(to, values.at(row, segment.column), count,
-                                                         segment.count);
-                          });
+        const auto [offsets, shift] = landings.through(segment.tap);
+        scatter_rows(staged.tile(shift + segment.output).data, offsets,
+                     values.at(0, segment.column), rows.size(), segment.count);
       }
     };
     forward_patch(problem, patch, {0, patch.pixels().rows()}, group, outputs, Table{}, add_taps);
