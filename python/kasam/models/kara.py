@@ -20,6 +20,10 @@ DECODERS = ("linear", "la")
 _SPLINE_KINDS = ("la", "sila")
 _PIXEL_RANGE = (0.0, 1.0)
 _HIDDEN_RANGE = (-2.0, 2.0)  # two standard deviations, after normalisation
+# Of the usual initial weights. Every layer is normalised or amplified, so small ones keep the
+# signal's size, and are sooner unlearned at the paper's learning rate.
+_INITIAL_SCALE = 0.3
+_OUTPUT_GAINS = {"la": 8.0, "linear": 3.0}  # each decoder's best on the validation split
 
 
 class KARA(nn.Module):
@@ -38,6 +42,8 @@ class KARA(nn.Module):
         match_parameters: scale an ablation's widths until it has about as many parameters as the
             half that it replaces. If False it takes the widths as they are.
         grid_size, spline_order: of every spline.
+        output_gain: the factor on each logit's difference from its mean over the images;
+            None means 8 for the "la" decoder and 3 for the "linear" one.
 
     Attributes:
         encoder, decoder: each an `nn.Sequential`.
@@ -55,7 +61,8 @@ class KARA(nn.Module):
         decoder_widths: Sequence[int] = (256,),
         match_parameters: bool = True,
         grid_size: int = 5,
-        spline_order: int = 3,
+        spline_order: int = 1,
+        output_gain: float | None = None,
         device: Device = None,
         dtype: torch.dtype | None = None,
     ) -> None:
@@ -68,6 +75,9 @@ class KARA(nn.Module):
             raise ValueError(f"encoder must be one of {ENCODERS}, got {encoder!r}")
         if decoder not in DECODERS:
             raise ValueError(f"decoder must be one of {DECODERS}, got {decoder!r}")
+        output_gain = _OUTPUT_GAINS[decoder] if output_gain is None else output_gain
+        if not 0 < output_gain < math.inf:
+            raise ValueError(f"output_gain must be finite and positive, got {output_gain}")
         grid = {
             "grid_size": whole_number("grid_size", grid_size, 1),
             "spline_order": whole_number("spline_order", spline_order, 0),
@@ -87,20 +97,24 @@ class KARA(nn.Module):
             nn.BatchNorm1d(latent, affine=False, **factory),
         )
         self.decoder = nn.Sequential(
-            *second.modules(_HIDDEN_RANGE, True, factory), nn.Sigmoid(), nn.Unflatten(1, shape)
+            *second.modules(_HIDDEN_RANGE, True, factory),
+            Contrast(math.prod(shape), output_gain, **factory),
+            nn.Sigmoid(),
+            nn.Unflatten(1, shape),
         )
         self.reset_parameters()
 
+    @torch.no_grad()
     def reset_parameters(self) -> None:
         for layer in itertools.chain(self.encoder, self.decoder):
+            if hasattr(layer, "reset_parameters"):
+                layer.reset_parameters()  # type: ignore[operator]
             if isinstance(layer, SplineLayer):
-                layer.reset_parameters()
-                # Normalisation keeps the signal's size, so the base term can start as small as
-                # nn.Linear does. It is then sooner unlearned at the paper's learning rate.
                 assert layer.base_weight is not None
-                nn.init.kaiming_uniform_(layer.base_weight, math.sqrt(5))
-            elif isinstance(layer, nn.Linear | nn.Conv2d | nn.BatchNorm1d | nn.BatchNorm2d):
-                layer.reset_parameters()
+                nn.init.kaiming_uniform_(layer.base_weight, math.sqrt(5))  # as nn.Linear does
+            if isinstance(layer, SplineLayer | nn.Linear | nn.Conv2d):
+                for parameter in layer.parameters():
+                    parameter.mul_(_INITIAL_SCALE)
 
     def encode(self, images: Tensor) -> Tensor:
         """[..., *image_shape] to standardised codes, [..., latent_dim]."""
@@ -142,6 +156,37 @@ class KARA(nn.Module):
         return error + sparsity * penalty
 
 
+class Contrast(nn.Module):
+    """Multiplies each feature's difference from its mean by `gain`.
+
+    A layer's bases are never negative, so its gradient is mostly the part that moves every image
+    alike. The gain lets the rest learn as fast. The mean is the batch's, and after `eval()` a
+    running one, as in batch normalisation.
+    """
+
+    running_mean: Tensor
+
+    def __init__(
+        self, features: int, gain: float, device: Device = None, dtype: torch.dtype | None = None
+    ) -> None:
+        super().__init__()
+        self.gain = float(gain)
+        self.register_buffer("running_mean", torch.zeros(features, device=device, dtype=dtype))
+
+    def reset_parameters(self) -> None:
+        self.running_mean.zero_()
+
+    def forward(self, x: Tensor) -> Tensor:
+        mean = self.running_mean
+        if self.training and x.shape[0]:
+            mean = x.mean(0, dtype=mean.dtype)
+            self.running_mean.lerp_(mean.detach(), 0.1)
+        return torch.add(mean * (1 - self.gain), x, alpha=self.gain).to(x.dtype)
+
+    def extra_repr(self) -> str:
+        return f"{len(self.running_mean)}, gain={self.gain:g}"
+
+
 class _Half(NamedTuple):
     """The plan of an encoder or a decoder."""
 
@@ -163,8 +208,9 @@ class _Half(NamedTuple):
         for pair in itertools.pairwise((inputs * math.prod(size), *dense, self.outputs)):
             yield *pair, ()
 
-    def num_weights(self) -> int:
-        edges = sum(math.prod((*sizes, *kernel)) for *sizes, kernel in self.layers())
+    def num_weights(self, only_convolutions: bool) -> int:
+        layers = (each for each in self.layers() if each[2] or not only_convolutions)
+        edges = sum(math.prod((*sizes, *kernel)) for *sizes, kernel in layers)
         bases = self.grid["grid_size"] + self.grid["spline_order"]
         return edges * (bases + 1 if self.kind in _SPLINE_KINDS else 1)
 
@@ -172,14 +218,16 @@ class _Half(NamedTuple):
         """With the widths scaled alike, to hold as many weights as they would in `kind`."""
         if kind == self.kind or not self.widths:
             return self
-        target, widest = self._replace(kind=kind).num_weights(), max(self.widths)
+        # Matching the last layer too would take convolutions with four times the arithmetic.
+        partly = self.kind == "conv"
+        target, widest = self._replace(kind=kind).num_weights(partly), max(self.widths)
 
         def scaled(width: int) -> _Half:
             widths = (max(narrowest, round(each * width / widest)) for each in self.widths)
             return self._replace(widths=tuple(widths))
 
         return scaled(
-            bisect.bisect_left(range(target), target, key=lambda i: scaled(i).num_weights())
+            bisect.bisect_left(range(target), target, key=lambda i: scaled(i).num_weights(partly))
         )
 
     def modules(

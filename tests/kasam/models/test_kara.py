@@ -8,7 +8,7 @@ from torch import nn
 import kasam
 import kasam_ops
 from kasam.bench import to_dense
-from kasam.models.kara import DECODERS, ENCODERS
+from kasam.models.kara import DECODERS, ENCODERS, Contrast
 from public_layers import assert_close, training_results
 
 every_kind = pytest.mark.parametrize(
@@ -55,8 +55,11 @@ def test_the_ablations_have_a_like_number_of_parameters(latent):
     kara = build()
     for encoder in ("linear", "conv"):
         model = build(encoder=encoder, decoder="linear")
-        assert size(model.encoder) == pytest.approx(size(kara.encoder), rel=0.03)
+        # The convolutions match the SILA layers, and the linear encoder the whole of KARA's.
+        part = slice(-2 if encoder == "conv" else None)
+        assert size(model.encoder[part]) == pytest.approx(size(kara.encoder[part]), rel=0.06)
         assert size(model.decoder) == pytest.approx(size(kara.decoder), rel=0.01)
+        assert size(model) == pytest.approx(size(kara), rel=0.07)
     assert size(build(encoder="la")) == pytest.approx(size(kara), rel=0.15)
     assert min(build(encoder="la").encoder_widths) > latent
     assert build(encoder="conv", match_parameters=False).encoder[0].out_channels == 8
@@ -77,6 +80,16 @@ def test_resetting_fills_a_model_from_the_meta_device(encoder, decoder):
         torch.manual_seed(1)
         each.reset_parameters()
     torch.testing.assert_close(late.state_dict(), model.state_dict(), rtol=0, atol=0)
+
+
+def test_contrast_keeps_the_mean_and_multiplies_the_rest():
+    contrast, x = Contrast(3, 4.0), torch.randn(50, 3) + 2
+    y = contrast(x)
+    torch.testing.assert_close(y.mean(0), x.mean(0))
+    torch.testing.assert_close(y.std(0), 4 * x.std(0))
+    for _ in range(200):
+        contrast(x), contrast(x[:0])
+    torch.testing.assert_close(contrast.eval()(x[:1]), y[:1], rtol=0, atol=1e-4)
 
 
 def test_any_leading_axes_are_a_batch():
@@ -134,6 +147,7 @@ def test_the_objective_is_equation_15():
         {"encoder_widths": (8, 0)},
         {"decoder_widths": 256},
         {"grid_size": 0},
+        {"output_gain": 0},
     ],
     ids=str,
 )

@@ -73,6 +73,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "decoder_widths": {"type": count, "nargs": "+", "metavar": "N"},
         "grid_size": {"type": count},
         "spline_order": {"type": int, "choices": range(MAX_ORDER + 1)},
+        "output_gain": {"type": options.positive_float},
         "mu": {"type": factor, "nargs": 4},
         "seed": {"type": int},
     }

@@ -18,7 +18,8 @@ class Settings:
     encoder_widths: tuple[int, ...] = (8, 16)
     decoder_widths: tuple[int, ...] = (256,)
     grid_size: int = 5
-    spline_order: int = 3
+    spline_order: int = 1
+    output_gain: float | None = None
     # The L1 norm is a sum over 200,000 edges: with a factor of 1 it outweighs the error.
     mu: tuple[float, ...] = (0.01, 1.0, 0.01, 1.0)
     images: int | None = None  # the most to take from each split
@@ -53,6 +54,7 @@ class Cell(NamedTuple):
             decoder_widths=settings.decoder_widths,
             grid_size=settings.grid_size,
             spline_order=settings.spline_order,
+            output_gain=settings.output_gain,
         )
 
 
