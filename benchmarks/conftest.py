@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from kasam import environment
-from kasam.bench.cases import SUITES
 from kasam.bench.contenders import CONTENDERS, DEFAULT
+from kasam.bench.suites import SUITES
 from kasam.cli import options
 
 

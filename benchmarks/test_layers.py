@@ -15,7 +15,7 @@ def entry(request, case, name):
     if reason := CONTENDERS[name].why_not(setting):
         pytest.skip(reason)
     torch.compiler.reset()
-    return Entry(CONTENDERS[name], setting, case.layer(device), *case.tensors(device))
+    return Entry(CONTENDERS[name], setting, case.module(device), *case.tensors(device))
 
 
 def measure(benchmark, function, device):

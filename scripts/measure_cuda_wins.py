@@ -6,9 +6,10 @@ import json
 
 import torch
 
-from kasam.bench.cases import SUITES, Case
+from kasam.bench.cases import Case
 from kasam.bench.contenders import Setting
 from kasam.bench.race import Measurement, Race, race
+from kasam.bench.suites import SUITES
 from kasam_ops.backends import measured, why_unavailable
 
 # A smaller lead could be noise, or gone at the next size that shares the table's entry.

@@ -3,6 +3,7 @@
 #include "basis_window.h"
 #include "direct.h"
 #include "narrow.h"
+#include "peak.h"
 #include "wide_backward.h"
 #include "wide_forward.h"
 
@@ -26,7 +27,7 @@ void backward(const Problem& problem) {
 
 template <>
 Kernels KASAM_ISA::kernels<Real>() {
-  return {forward, backward, basis_window};
+  return {forward, backward, basis_window, spin};
 }
 
 }  // namespace kasam::cpu

@@ -88,6 +88,13 @@ PyObject* basis(PyObject*, PyObject* const* args, Py_ssize_t count) {
   });
 }
 
+PyObject* spin(PyObject*, PyObject* in_double) {
+  return guarded([&] {
+    const Kernels kernels = in_double == Py_True ? active->in_double() : active->in_float();
+    return PyLong_FromLongLong(kernels.spin());
+  });
+}
+
 PyObject* initialize_module(PyObject*, PyObject* args) {
   PyObject* dtypes;
   unsigned long long parallel_for, num_threads;
@@ -131,6 +138,7 @@ PyMethodDef methods[] = {
     {"forward", method(forward), METH_FASTCALL, nullptr},
     {"backward", method(backward), METH_FASTCALL, nullptr},
     {"basis", method(basis), METH_FASTCALL, nullptr},
+    {"spin", spin, METH_O, nullptr},
     {"initialize", initialize_module, METH_VARARGS, nullptr},
     {"instruction_sets", instruction_sets, METH_NOARGS, nullptr},
     {"instruction_set", instruction_set, METH_NOARGS, nullptr},

@@ -58,6 +58,7 @@ struct Kernels {
   void (*forward)(const Problem&);
   void (*backward)(const Problem&);
   void (*basis)(const Problem&, int64_t* first, View values);
+  int64_t (*spin)();
 };
 
 // Each is defined in kernels.cpp.

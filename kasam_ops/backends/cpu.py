@@ -34,6 +34,7 @@ else:
     forward = _extension.forward
     backward = _extension.backward
     basis = _extension.basis
+    spin = _extension.spin
 
 
 def unavailable(device: torch.device) -> str | None:

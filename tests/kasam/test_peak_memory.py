@@ -38,7 +38,7 @@ TOO_GREEDY = Case(32768, 32, 1, 8)
 
 def excess_over_x(name, case):
     """What a step takes beyond its results and a copy of the weights, in units of x's bytes."""
-    entry = Entry(CONTENDERS[name], Setting(case, CPU), case.layer(CPU), *case.tensors(CPU))
+    entry = Entry(CONTENDERS[name], Setting(case, CPU), case.module(CPU), *case.tensors(CPU))
     weights = sum(each.nbytes for each in entry.module.parameters())
     allowed = entry.upstream.nbytes + entry.x.nbytes + 2 * weights
     return (peak_bytes(entry.step, CPU) - allowed) / entry.x.nbytes

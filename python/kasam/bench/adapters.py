@@ -1,25 +1,56 @@
 """Other ways to compute one of our layers, each holding a copy of its weights."""
 
 import copy
+from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from kasam.layers.activation import SplineActivation
 from kasam.layers.base import SplineLayer
-from kasam_ops import use_backend
+from kasam.layers.conv import SplineConv
+from kasam_ops import spline_activation, spline_conv, spline_linear, use_backend
 
 
 class OnBackend(nn.Module):
     """`layer` on a named back end."""
 
-    def __init__(self, layer: SplineLayer, backend: str) -> None:
+    def __init__(self, layer: nn.Module, backend: str) -> None:
         super().__init__()
         self.layer, self.backend = layer, backend
 
     def forward(self, x: Tensor) -> Tensor:
         with use_backend(self.backend):
             return self.layer(x)
+
+
+class ByFunction(nn.Module):
+    """`layer`, on the range (-1, 1), through its function in `kasam_ops`."""
+
+    def __init__(self, layer: SplineLayer) -> None:
+        super().__init__()
+        for name, weight in layer.named_parameters():
+            self.register_parameter(name, weight)
+        self.function: Callable[..., Tensor] = spline_linear
+        self.keywords: dict[str, Any] = {
+            "spline_order": layer.spline_order,
+            "extrapolation": layer.extrapolation,
+        }
+        if isinstance(layer, SplineActivation):
+            self.function = spline_activation
+        elif isinstance(layer, SplineConv):
+            self.function = spline_conv
+            self.keywords |= {
+                "stride": layer.stride,
+                "padding": layer.padding,
+                "groups": layer.groups,
+            }
+
+    def forward(self, x: Tensor) -> Tensor:
+        weights = dict(self._parameters)
+        return self.function(x, weights.pop("spline_weight"), **weights, **self.keywords)
 
 
 class WithBaseTerm(nn.Module):

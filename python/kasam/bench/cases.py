@@ -1,28 +1,42 @@
-"""The workloads, and the named suites of them."""
+"""A workload: a model, its shape and its input."""
 
 import dataclasses
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from kasam.layers.base import SplineLayer
+from kasam.layers.activation import SplineActivation
 from kasam.layers.conv import SplineConv1d, SplineConv2d, SplineConv3d
 from kasam.layers.linear import SplineLinear
 from kasam.layers.sam import SAM
+from kasam.models.kara import KARA
+from kasam.models.kasam import KASAM
 from kasam_ops.grid import make_spec, whole_number
 
-VALUES = ("uniform", "normal", "crowded")
+MODELS = ("layer", "sam", "activation", "kasam", "kara")
+VALUES = ("uniform", "normal", "crowded", "one-cell", "outside")
+LAYOUTS = ("contiguous", "transposed", "strided")
+_TITLES = {"layer": "", "sam": "SAM", "activation": "activation", "kasam": "KASAM", "kara": "KARA"}
+_OPTIONS = ("groups", "order", "extrapolation", "values", "layout")
 _SPLINE_CONVOLUTIONS = {1: SplineConv1d, 2: SplineConv2d, 3: SplineConv3d}
 _STOCK_CONVOLUTIONS = {1: nn.Conv1d, 2: nn.Conv2d, 3: nn.Conv3d}
 
 
 @dataclasses.dataclass(frozen=True)
 class Case:
-    """A `SplineLinear` with its base term and bias, a `SAM`, or with a `size` a convolution.
+    """One model on one input.
 
     Attributes:
+        model: "layer" is a `SplineLinear` with its base term and bias, or with a `size` a
+            convolution. An "activation" has as many outputs as inputs. "kara" takes images of
+            `inputs` channels, and its code has `outputs` dimensions.
+        functional: call the layer's function from `kasam_ops` in place of its module.
         values: how x is drawn. "uniform" fills the range, "normal" leaves it a third of the
-            time, and "crowded" puts four values in five at its lower end, like MNIST's pixels.
+            time, and "outside" nine times in ten. "crowded" puts four values in five at its lower
+            end, like MNIST's pixels, and "one-cell" all of them near one point.
+        layout: a "transposed" x has its features first, or its channels last; a "strided" one
+            skips every other element.
         target: the speed-up over the fastest baseline that the project aims at.
     """
 
@@ -34,39 +48,54 @@ class Case:
     kernel: int = 3
     stride: int = 1
     padding: int = 1
-    sam: bool = False
+    groups: int = 1
+    model: str = "layer"
+    functional: bool = False
     order: int = 3
     extrapolation: str = "fade"
     values: str = "uniform"
+    layout: str = "contiguous"
     dtype: torch.dtype = torch.float32
     target: float | None = None
 
     def __post_init__(self) -> None:
         make_spec(self.order, self.extrapolation, densities=(self.num_basis,))
-        for name in ("batch", "inputs", "outputs", "kernel", "stride"):
+        for name in ("batch", "inputs", "outputs", "kernel", "stride", "groups"):
             whole_number(name, getattr(self, name), 1)
         whole_number("padding", self.padding, 0)
-        if self.values not in VALUES:
-            raise ValueError(f"values must be one of {VALUES}, got {self.values!r}")
-        if len(self.size) > (0 if self.sam else 3):
-            raise ValueError(f"a convolution has 1 to 3 axes and SAM none, got size {self.size}")
+        for name, choices in (("model", MODELS), ("values", VALUES), ("layout", LAYOUTS)):
+            if getattr(self, name) not in choices:
+                raise ValueError(f"{name} must be one of {choices}, got {getattr(self, name)!r}")
+        axes = {"layer": (0, 1, 2, 3), "kara": (2,)}.get(self.model, (0,))
+        if len(self.size) not in axes:
+            counts = " or ".join(map(str, axes))
+            raise ValueError(f"the size of {self.model!r} has {counts} axes, got {self.size}")
         for length in self.size:
             whole_number("size", length, max(1, self.kernel - 2 * self.padding))
+        if self.model == "activation" and self.inputs != self.outputs:
+            raise ValueError(f"an activation has {self.inputs} outputs, got {self.outputs}")
+        if self.model == "kara" and self.extrapolation != "fade":
+            raise ValueError(f"KARA's splines fade, got extrapolation {self.extrapolation!r}")
+
+    @property
+    def convolves(self) -> bool:
+        return self.model == "layer" and bool(self.size)
 
     @property
     def name(self) -> str:
         inputs, outputs = f"B={self.batch} I={self.inputs}", f"O={self.outputs}"
         if self.size:
             inputs = f"N={self.batch} C={self.inputs} size={'x'.join(map(str, self.size))}"
+        if self.convolves:
             outputs += f" kernel={self.kernel} stride={self.stride} padding={self.padding}"
         options = [
-            f"{field.name}={getattr(self, field.name)}"
-            for field in dataclasses.fields(self)
-            if field.name in ("order", "extrapolation", "values")
-            and getattr(self, field.name) != field.default
+            f"{name}={value}"
+            for name in _OPTIONS
+            if (value := getattr(self, name)) != getattr(Case, name)
         ]
-        parts = [inputs, outputs, f"K={self.num_basis}", *options, dtype_name(self.dtype)]
-        return ("SAM " if self.sam else "") + " ".join(parts)
+        title = [_TITLES[self.model], "function" * self.functional]
+        parts = [*title, inputs, outputs, f"K={self.num_basis}", *options, dtype_name(self.dtype)]
+        return " ".join(filter(None, parts))
 
     @property
     def input_shape(self) -> tuple[int, ...]:
@@ -74,37 +103,50 @@ class Case:
 
     @property
     def output_shape(self) -> tuple[int, ...]:
+        if self.model == "kara":
+            return self.input_shape
         size = [(each + 2 * self.padding - self.kernel) // self.stride + 1 for each in self.size]
         return (self.batch, self.outputs, *size)
 
     @property
     def edges(self) -> int:
-        """How many spline values a forward pass adds up."""
-        return torch.Size(self.output_shape).numel() * self.inputs * self.kernel ** len(self.size)
+        """How many spline values the forward pass of a linear layer or a convolution adds up."""
+        fan_in = self.inputs // self.groups * self.kernel ** len(self.size)
+        return torch.Size(self.output_shape).numel() * fan_in
 
-    def layer(self, device: torch.device) -> SplineLayer:
-        """Our layer on the range (-1, 1), with seeded weights that are nowhere zero."""
-        spec = make_spec(self.order, self.extrapolation)
-        grid: dict = {"spline_order": self.order, "extrapolation": self.extrapolation}
-        cells = self.num_basis - spec.overhang
-        layer: SplineLayer
-        if self.sam:
-            layer = SAM(
-                self.inputs, self.outputs, num_basis=self.num_basis, grid_range=(-1, 1), **grid
-            )
-        elif self.size:
-            layer = _SPLINE_CONVOLUTIONS[len(self.size)](*self._geometry(), grid_size=cells, **grid)
-        else:
-            layer = SplineLinear(self.inputs, self.outputs, grid_size=cells, **grid)
-        generator = torch.Generator().manual_seed(0)
-        for parameter in layer.parameters():
+    def module(self, device: torch.device) -> nn.Module:
+        """Our model, with seeded weights that are nowhere zero."""
+        with torch.device(device):
+            module = self._build()
+        generator = None if device.type == "meta" else torch.Generator(device).manual_seed(0)
+        for parameter in module.parameters():
             nn.init.uniform_(parameter, -0.1, 0.1, generator)
-        return layer.to(device, self.dtype)
+        return module.to(self.dtype)
+
+    def _build(self) -> nn.Module:
+        grid: dict[str, Any] = {"spline_order": self.order, "extrapolation": self.extrapolation}
+        if self.model in ("sam", "kasam"):
+            kind = SAM if self.model == "sam" else KASAM
+            grid |= {"num_basis": self.num_basis, "grid_range": (-1, 1)}
+            return kind(self.inputs, self.outputs, **grid)
+        grid["grid_size"] = self.num_basis - make_spec(self.order, self.extrapolation).overhang
+        if self.model == "kara":
+            del grid["extrapolation"]
+            return KARA(self.input_shape[1:], self.outputs, **grid)
+        if self.model == "activation":
+            # The function has no base term.
+            base = None if self.functional else nn.SiLU
+            return SplineActivation(self.inputs, base_activation=base, **grid)
+        if self.size:
+            convolution = _SPLINE_CONVOLUTIONS[len(self.size)]
+            return convolution(*self._geometry(), groups=self.groups, **grid)
+        return SplineLinear(self.inputs, self.outputs, **grid)
 
     def stock_layer(self, device: torch.device) -> nn.Module:
         """The `nn.Linear` or `nn.ConvNd` of the same shape."""
         if self.size:
-            return _STOCK_CONVOLUTIONS[len(self.size)](*self._geometry()).to(device, self.dtype)
+            convolution = _STOCK_CONVOLUTIONS[len(self.size)]
+            return convolution(*self._geometry(), groups=self.groups).to(device, self.dtype)
         return nn.Linear(self.inputs, self.outputs).to(device, self.dtype)
 
     def tensors(self, device: torch.device) -> tuple[Tensor, Tensor]:
@@ -113,12 +155,23 @@ class Case:
         x = torch.empty(self.input_shape, device=device)
         if self.values == "normal":
             x.normal_(generator=generator)
-        elif self.values == "crowded":
-            x.uniform_(-9, 1, generator=generator).clamp_(min=-1)
         else:
-            x.uniform_(-1, 1, generator=generator)
+            ends = {"crowded": (-9, 1), "one-cell": (0.3001, 0.3002), "outside": (-10, 10)}
+            x.uniform_(*ends.get(self.values, (-1, 1)), generator=generator)
+        if self.values == "crowded":
+            x.clamp_(min=-1)
+        if self.model == "kara":
+            x = (x + 1) / 2  # the range of its pixels
         upstream = torch.randn(self.output_shape, device=device, generator=generator)
-        return x.to(self.dtype), upstream.to(self.dtype)
+        return self._laid_out(x.to(self.dtype)), upstream.to(self.dtype)
+
+    def _laid_out(self, x: Tensor) -> Tensor:
+        if self.layout == "strided":
+            return torch.stack([x, x], -1)[..., 0]
+        if self.layout == "transposed":
+            axis = -1 if self.size else 0
+            return x.movedim(1, axis).contiguous().movedim(axis, 1)
+        return x
 
     def _geometry(self) -> tuple[int, int, int, int, int]:
         return self.inputs, self.outputs, self.kernel, self.stride, self.padding
@@ -126,59 +179,3 @@ class Case:
 
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
-
-
-def _in_both_gpu_dtypes(*cases: Case) -> tuple[Case, ...]:
-    dtypes = (torch.bfloat16, torch.float32)
-    return tuple(dataclasses.replace(case, dtype=dtype) for dtype in dtypes for case in cases)
-
-
-_CONVOLUTIONS = (
-    Case(1024, 1, 16, 8, size=(28, 28), kernel=4, stride=2, target=4),
-    Case(64, 32, 32, 8, size=(16, 16), target=1.5),
-    Case(64, 16, 32, 32, size=(16, 16), target=5),
-)
-
-SUITES = {
-    "quick": (
-        Case(100, 2, 1, 32),
-        Case(2048, 32, 1, 64),
-        Case(256, 784, 64, 8),
-        Case(256, 128, 128, 32),
-    ),
-    "cpu": (
-        Case(100, 2, 1, 32, target=2.5),
-        Case(100, 2, 1, 32, sam=True, extrapolation="constant"),
-        Case(16384, 32, 1, 64, target=50),
-        Case(4096, 16, 16, 13, target=3),
-        Case(1024, 784, 64, 8, target=4),
-        Case(1024, 16, 784, 8, target=3),
-        Case(1024, 256, 256, 8, target=2.5),
-        Case(1024, 256, 256, 32, target=10),
-        Case(1024, 128, 128, 256, target=10),
-    ),
-    # Neighbours of the CPU shapes, in sizes that no vector or tile divides.
-    "odd": (
-        Case(101, 3, 1, 31, target=2.5),
-        Case(16381, 31, 1, 67, target=50),
-        Case(16411, 37, 3, 61, target=50),
-        Case(4099, 17, 15, 13, target=3),
-        Case(1021, 787, 67, 9, target=4),
-        Case(1031, 17, 773, 7, target=3),
-        Case(1019, 251, 257, 9, target=2.5),
-        Case(1021, 263, 251, 31, target=10),
-        Case(1033, 127, 131, 251, target=10),
-    ),
-    "conv": _CONVOLUTIONS,
-    "gpu": (
-        *_in_both_gpu_dtypes(
-            Case(256, 784, 64, 8, target=2),
-            Case(8192, 256, 256, 8, target=2),
-            Case(8192, 1024, 1024, 8, target=1.2),
-            Case(8192, 512, 512, 32, target=2),
-            Case(8192, 256, 256, 512, target=5),
-            Case(2**20, 64, 1, 64, target=20),
-        ),
-    ),
-    "gpu-conv": _in_both_gpu_dtypes(*(dataclasses.replace(c, target=2) for c in _CONVOLUTIONS)),
-}

@@ -1,34 +1,63 @@
-"""The gather baseline: `F.embedding_bag`, with the non-zero bases as per-sample weights."""
+"""The gather baselines: they look up the weights of the non-zero bases with stock operators."""
 
+import copy
 import math
+from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from kasam.bench.adapters import WithBaseTerm
 from kasam.bench.closed_form import clamp_inclusive
+from kasam.layers.activation import SplineActivation
 from kasam.layers.base import SplineLayer
-from kasam_ops.spec import compute_dtype
+from kasam_ops.spec import Level, compute_dtype
+
+
+def to_gather(model: nn.Module, spline: Callable[[SplineLayer], nn.Module]) -> nn.Module:
+    """A copy of `model` in which `spline(layer)` computes the spline term of each linear layer."""
+    if isinstance(model, SplineActivation):
+        return GatheredActivation(model)
+    if isinstance(model, SplineLayer):
+        return WithBaseTerm(spline(model), model)
+    model = copy.deepcopy(model)
+    for name, child in model.named_children():
+        setattr(model, name, to_gather(child, spline))
+    return model
 
 
 class Taps(nn.Module):
-    """x [B, I] -> rows of the flattened weight and their factors, each [B, (order + 1) * I]."""
+    """x [B, I] -> rows of the flattened weight and their factors, each [B, taps, I]."""
 
     def __init__(self, layer: SplineLayer) -> None:
         super().__init__()
-        inputs, self.num_basis, _ = layer.spline_weight.shape
+        self.levels = [
+            _LevelTaps(layer, each) for each in layer.spec.levels(sum(layer.spec.densities))
+        ]
+
+    def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        if len(self.levels) == 1:
+            return self.levels[0](x)
+        rows, factors = zip(*(level(x) for level in self.levels), strict=True)
+        return torch.cat(rows, 1), torch.cat(factors, 1)
+
+
+class _LevelTaps:
+    def __init__(self, layer: SplineLayer, level: Level) -> None:
+        inputs, self.num_basis, self.cells = layer.grid.shape[1], level.num_basis, level.cells
         self.extrapolation, self.order = layer.extrapolation, layer.spline_order
-        self.cells = self.num_basis - layer.spec.overhang
         device, dtype = layer.grid.device, compute_dtype(layer.spline_weight.dtype)
         self.lo, self.hi = layer.grid.to(dtype)
         self.per_cell = self.cells / (self.hi - self.lo)
-        self.first_rows = torch.arange(inputs, device=device, dtype=torch.int32) * self.num_basis
+        features = torch.arange(inputs, device=device, dtype=torch.int32)
+        self.first_rows = features * sum(layer.spec.densities) + level.first_row
         # A bag has no order, so the features can lie last, where the arithmetic vectorises.
         self.steps = torch.arange(self.order + 1, device=device, dtype=torch.int32).unsqueeze(-1)
         polynomials = torch.tensor(_polynomials(self.order), dtype=dtype, device=device)
         self.coefficients = list(polynomials.unsqueeze(-1))
 
-    def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
+    def __call__(self, x: Tensor) -> tuple[Tensor, Tensor]:
         precise = x.to(self.lo.dtype).unsqueeze(1)
         if self.extrapolation == "constant":
             precise = clamp_inclusive(precise, self.lo, self.hi)
@@ -45,7 +74,7 @@ class Taps(nn.Module):
         elif self.extrapolation == "fade":
             on_the_grid = rows.clamp(0, self.num_basis - 1)
             rows, factors = on_the_grid, torch.where(on_the_grid == rows, factors, 0)
-        return (rows + self.first_rows).flatten(1), factors.to(x.dtype).flatten(1)
+        return rows + self.first_rows, factors.to(x.dtype)
 
     def _bases(self, offset: Tensor) -> Tensor:
         if self.order == 0:
@@ -58,18 +87,50 @@ class Taps(nn.Module):
 
 
 class EmbeddingBag(nn.Module):
-    """The spline term of a `SplineLinear` or a one-density `SAM`, for x [B, I]."""
+    """The spline term of a `SplineLinear` or a `SAM`, with the bases as per-sample weights."""
 
-    def __init__(self, layer: SplineLayer, compiled: bool) -> None:
+    def __init__(self, layer: SplineLayer, compiled: bool, sparse: bool) -> None:
         super().__init__()
-        self.table = nn.Parameter(layer.spline_weight.detach().flatten(0, 1).clone())
+        table = layer.spline_weight.detach().flatten(0, 1).clone()
+        self.bag = nn.EmbeddingBag(*table.shape, mode="sum", sparse=sparse, _weight=table)
         self.taps = Taps(layer)
         if compiled:
             self.taps.compile(dynamic=False)
 
     def forward(self, x: Tensor) -> Tensor:
+        rows, factors = (each.flatten(1) for each in self.taps(x))
+        table = self.bag.weight
+        return F.embedding_bag(
+            rows,
+            table,
+            mode="sum",
+            sparse=self.bag.sparse,
+            per_sample_weights=factors.to(table.dtype),
+        )
+
+
+class Indexed(nn.Module):
+    """The same by indexing, which unlike `F.embedding_bag` has every derivative and transform."""
+
+    def __init__(self, layer: SplineLayer) -> None:
+        super().__init__()
+        self.table = nn.Parameter(layer.spline_weight.detach().flatten(0, 1).clone())
+        self.taps = Taps(layer)
+
+    def forward(self, x: Tensor) -> Tensor:
         rows, factors = self.taps(x)
-        return F.embedding_bag(rows, self.table, mode="sum", per_sample_weights=factors)
+        return (self.table[rows] * factors.unsqueeze(-1)).sum((1, 2))
+
+
+class GatheredActivation(Indexed):
+    def __init__(self, layer: SplineActivation) -> None:
+        super().__init__(layer)
+        self.base_weight = copy.deepcopy(layer.base_weight)
+
+    def forward(self, x: Tensor) -> Tensor:
+        rows, factors = self.taps(x)
+        y = (self.table[rows] * factors).sum(1)
+        return y if self.base_weight is None else y + F.silu(x) * self.base_weight
 
 
 def _horner(coefficients: list[Tensor], offset: Tensor) -> Tensor:

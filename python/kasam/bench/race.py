@@ -4,7 +4,6 @@ import dataclasses
 from collections.abc import Sequence
 
 import torch
-from torch import Tensor
 
 from kasam.accuracy import relative_error
 from kasam.bench.contenders import CONTENDERS, Entry, Setting
@@ -49,32 +48,10 @@ class Race:
 def race(setting: Setting, names: Sequence[str], seconds: float = 0.5) -> Race:
     """Times our layer and the named contenders, each pass of each for about `seconds`."""
     device = setting.device
-    if setting.compile:
-        # After other shapes the compiler would give up on a function, or make it generic.
-        torch.compiler.reset()
-    layer, (x, upstream) = setting.case.layer(device), setting.case.tensors(device)
-    entries: dict[str, Entry] = {}
-    skipped: dict[str, str] = {}
-    differences: dict[str, float] = {}
-    for name in dict.fromkeys(["kasam", *names]):
-        if reason := CONTENDERS[name].why_not(setting):
-            skipped[name] = reason
-            continue
-        try:
-            entry = Entry(CONTENDERS[name], setting, layer, x, upstream)
-            y = _warm_up(entry)
-        except RuntimeError as error:
-            if name == "kasam":
-                raise
-            # Out of memory, no compiler, or a dtype that its operators lack on this device.
-            skipped[name] = f"failed: {type(error).__name__}: {error}".strip().splitlines()[0]
-            continue
-        entries[name] = entry
-        if name == "kasam":
-            ours = y
-        elif name != "nn":
-            differences[name] = relative_error(y, ours)
-
+    entries, skipped, differences = line_up(setting, names)
+    with torch.no_grad():
+        for entry in entries.values():
+            entry.forward()  # compiles
     steps = median_seconds({name: each.step for name, each in entries.items()}, device, seconds)
     with torch.no_grad():
         passes = {name: each.forward for name, each in entries.items()}
@@ -85,11 +62,41 @@ def race(setting: Setting, names: Sequence[str], seconds: float = 0.5) -> Race:
         )
         for name, entry in entries.items()
     }
-    touched = sum(each.nbytes for each in (x, upstream, *layer.parameters()))
+    ours = entries["kasam"]
+    touched = sum(each.nbytes for each in (ours.x, ours.upstream, *ours.module.parameters()))
     return Race(setting, measured, skipped, touched)
 
 
-def _warm_up(entry: Entry) -> Tensor:
-    entry.step()
-    with torch.no_grad():
-        return entry.forward()
+def line_up(
+    setting: Setting, names: Sequence[str]
+) -> tuple[dict[str, Entry], dict[str, str], dict[str, float]]:
+    """Those that run, warmed up; why the others do not; and each result's difference from ours."""
+    if setting.compile:
+        # After other shapes the compiler would give up on a function, or make it generic.
+        torch.compiler.reset()
+    module, (x, upstream) = (
+        setting.case.module(setting.device),
+        setting.case.tensors(setting.device),
+    )
+    entries: dict[str, Entry] = {}
+    skipped: dict[str, str] = {}
+    differences: dict[str, float] = {}
+    for name in dict.fromkeys(["kasam", *names]):
+        if reason := CONTENDERS[name].why_not(setting):
+            skipped[name] = reason
+            continue
+        try:
+            entry = Entry(CONTENDERS[name], setting, module, x, upstream)
+            result = entry.step()[0]
+        except RuntimeError as error:
+            if name == "kasam":
+                raise
+            # Out of memory, no compiler, or a dtype that its operators lack on this device.
+            skipped[name] = f"failed: {type(error).__name__}: {error}".strip().splitlines()[0]
+            continue
+        entries[name] = entry
+        if name == "kasam":
+            ours = result
+        elif name != "nn":
+            differences[name] = relative_error(result, ours)
+    return entries, skipped, differences

@@ -36,11 +36,11 @@ def race_table(race: Race) -> str:
     rows += [
         (
             stock if name == "nn" else name,
-            _time(each.step_seconds),
-            _times(race.ratio(name)),
-            _time(each.forward_seconds),
-            _times(race.ratio(name, _FORWARD)),
-            "-" if each.peak_bytes is None else f"{each.peak_bytes / 2**20:.1f} MiB",
+            as_time(each.step_seconds),
+            as_ratio(race.ratio(name)),
+            as_time(each.forward_seconds),
+            as_ratio(race.ratio(name, _FORWARD)),
+            as_memory(each.peak_bytes),
             "-" if each.difference is None else f"{each.difference:.0e}",
         )
         for name, each in race.measured.items()
@@ -56,10 +56,12 @@ def summary_table(races: Sequence[Race], bandwidth: float | None) -> str:
     columns = [title for title in rows[0] if any(row[title] != "-" for row in rows)]
     cells = [columns, *([row[title] for title in columns] for row in rows)]
     table = format_table(cells, "<" + ">" * len(columns))
-    speedups = [each for race in races if not race.setting.case.sam and (each := race.speedup())]
+    speedups = [
+        each for race in races if race.setting.case.model != "sam" and (each := race.speedup())
+    ]
     if len(speedups) < 2:
         return table
-    return f"{table}\ngeometric mean speed-up: {_times(statistics.geometric_mean(speedups))}"
+    return f"{table}\ngeometric mean speed-up: {as_ratio(statistics.geometric_mean(speedups))}"
 
 
 def _summary(race: Race, bandwidth: float | None) -> dict[str, str]:
@@ -70,14 +72,14 @@ def _summary(race: Race, bandwidth: float | None) -> dict[str, str]:
     stock, share = race.ratio("nn"), _share_of_bandwidth(race, bandwidth)
     return {
         "case": case.name,
-        "step": _time(race.measured["kasam"].step_seconds),
-        "fastest baseline": f"{fastest} {_time(race.measured[fastest].step_seconds):>9}"
+        "step": as_time(race.measured["kasam"].step_seconds),
+        "fastest baseline": f"{fastest} {as_time(race.measured[fastest].step_seconds):>9}"
         if fastest
         else "-",
-        "speed-up": _times(speedup),
+        "speed-up": as_ratio(speedup),
         "target": target,
-        "forward speed-up": _times(race.speedup(_FORWARD)),
-        "kasam / nn": _times(stock and 1 / stock),
+        "forward speed-up": as_ratio(race.speedup(_FORWARD)),
+        "kasam / nn": as_ratio(stock and 1 / stock),
         "ps / edge": "-" if share is None else f"{_picoseconds_per_edge(race):.3g}",
         "of bandwidth": "-" if share is None else f"{share:.0%}",
     }
@@ -93,12 +95,16 @@ def _share_of_bandwidth(race: Race, bandwidth: float | None) -> float | None:
     return race.forward_bytes / race.measured["kasam"].forward_seconds / bandwidth
 
 
-def _time(seconds: float) -> str:
+def as_time(seconds: float) -> str:
     milliseconds = 1e3 * seconds
     return f"{milliseconds:.0f} ms" if milliseconds >= 100 else f"{milliseconds:#.3g} ms"
 
 
-def _times(ratio: float | None) -> str:
+def as_ratio(ratio: float | None) -> str:
     if ratio is None:
         return "-"
     return f"{ratio:.2f}x" if ratio < 10 else f"{ratio:.1f}x"
+
+
+def as_memory(size: int | None) -> str:
+    return "-" if size is None else f"{size / 2**20:.1f} MiB"

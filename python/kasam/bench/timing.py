@@ -39,14 +39,6 @@ def median_seconds(
     return {name: statistics.median(each) for name, each in samples.items()}
 
 
-def copy_bandwidth(device: torch.device) -> float:
-    """Bytes read plus bytes written in a second, by a copy too large for any cache."""
-    source = torch.ones(2**26, device=device)
-    target = source.clone()
-    seconds = median_seconds({"copy": lambda: target.copy_(source)}, device, 0.1)["copy"]
-    return 2 * source.nbytes / seconds
-
-
 def _time_calls(function: Callable[[], object], calls: int, device: torch.device) -> float:
     synchronize(device)
     start = time.perf_counter()

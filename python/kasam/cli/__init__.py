@@ -16,6 +16,7 @@ COMMANDS = [
     "info",
     "check",
     "bench",
+    "sweep",
     "reproduce",
 ]
 

@@ -11,15 +11,25 @@ import torch
 
 from kasam import environment
 from kasam.bench import report
-from kasam.bench.cases import SUITES, VALUES, Case
+from kasam.bench.cases import LAYOUTS, MODELS, VALUES, Case
 from kasam.bench.contenders import CONTENDERS, DEFAULT, QUICK, Setting
+from kasam.bench.limits import copy_bandwidth
 from kasam.bench.race import race
-from kasam.bench.timing import copy_bandwidth
+from kasam.bench.suites import SUITES
 from kasam.cli import options
 from kasam_ops.backends import cpu
 from kasam_ops.spec import EXTRAPOLATIONS
 
-_CASE_OPTIONS = ("size", "kernel", "stride", "padding", "sam", "order", "extrapolation", "values")
+_CONVOLUTION_OPTIONS = ("kernel", "stride", "padding", "groups")
+_CASE_OPTIONS = (
+    *_CONVOLUTION_OPTIONS,
+    "size",
+    "model",
+    "order",
+    "extrapolation",
+    "values",
+    "layout",
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -34,13 +44,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="batch, inputs, outputs and bases; may be repeated",
     )
     what.add_argument("--size", type=_numbers, metavar="HxW", help="makes it a convolution")
-    for name in ("kernel", "stride", "padding"):
+    for name in _CONVOLUTION_OPTIONS:
         default = getattr(Case, name)
         what.add_argument(f"--{name}", type=int, help=f"of the convolution; default: {default}")
-    what.add_argument("--sam", action="store_true", default=None, help="SAM, not SplineLinear")
+    what.add_argument("--model", choices=MODELS, help="default: layer")
     what.add_argument("--order", type=int, help="default: 3")
     what.add_argument("--extrapolation", choices=EXTRAPOLATIONS, help="default: fade")
     what.add_argument("--values", choices=VALUES, help="how x is drawn; default: uniform")
+    what.add_argument("--layout", choices=LAYOUTS, help="of x; default: contiguous")
     what.add_argument("--dtype", choices=options.DTYPE_NAMES, help="default: float32")
 
     how = parser.add_argument_group("how to time it")
@@ -68,7 +79,7 @@ def run(args: argparse.Namespace) -> int:
     device = args.device or _default_device(args.suite)
     cases = _cases(args, device)
     if args.json not in (None, "-"):
-        _check_writable(Path(args.json))
+        options.check_writable(Path(args.json))
     if args.threads:
         torch.set_num_threads(args.threads)
     if args.instruction_set:
@@ -134,18 +145,11 @@ def _cases(args: argparse.Namespace, device: torch.device) -> list[Case]:
         cases = [
             case if case in listed else dataclasses.replace(case, target=None) for case in changed
         ]
-    if changes.keys() & {"kernel", "stride", "padding"} and not any(case.size for case in cases):
-        raise ValueError("--kernel, --stride and --padding need a convolution: give --size")
+    if changes.keys() & set(_CONVOLUTION_OPTIONS) and not any(case.convolves for case in cases):
+        raise ValueError(
+            "--kernel, --stride, --padding and --groups need a convolution: give --size"
+        )
     return list(dict.fromkeys(cases))
-
-
-def _check_writable(path: Path) -> None:
-    """Fails now, and not after minutes of timing, without touching earlier results."""
-    existed = path.exists()
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.open("a").close()
-    if not existed:
-        path.unlink()
 
 
 def _numbers(text: str) -> tuple[int, ...]:

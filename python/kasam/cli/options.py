@@ -2,6 +2,7 @@
 
 import argparse
 import math
+from pathlib import Path
 
 import torch
 
@@ -43,3 +44,12 @@ def non_negative_float(text: str) -> float:
     if not 0 <= float(text) < math.inf:
         raise argparse.ArgumentTypeError(f"expected a number of at least 0, got {text!r}")
     return float(text)
+
+
+def check_writable(path: Path) -> None:
+    """Fails now, and not after minutes of timing, without touching earlier results."""
+    existed = path.exists()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.open("a").close()
+    if not existed:
+        path.unlink()

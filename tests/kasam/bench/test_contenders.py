@@ -4,8 +4,9 @@ import pytest
 import torch
 
 from conformance import relative_error
-from kasam.bench.cases import SUITES, Case
+from kasam.bench.cases import Case
 from kasam.bench.contenders import CONTENDERS, DEFAULT, Entry, Setting
+from kasam.bench.suites import SUITES
 from kasam_ops.spec import EXTRAPOLATIONS
 
 CPU = torch.device("cpu")
@@ -15,7 +16,7 @@ SAME_FUNCTION = [name for name in DEFAULT if name not in ("nn", "reference", "de
 def before_and_after_a_step(name, setting):
     """Each contender lays its weights out in its own way, so a descent step checks their grads."""
     case = setting.case
-    entry = Entry(CONTENDERS[name], setting, case.layer(CPU), *case.tensors(CPU))
+    entry = Entry(CONTENDERS[name], setting, case.module(CPU), *case.tensors(CPU))
     y, grad_x, *gradients = entry.step()
     with torch.no_grad():
         for parameter, gradient in zip(entry.module.parameters(), gradients, strict=True):
@@ -38,7 +39,7 @@ def assert_matches_the_reference(name, setting, tolerance):
         Case(33, 3, 1, 32, values="crowded"),
         Case(33, 3, 2, 8, values="normal"),
         Case(33, 3, 2, 8, order=2, extrapolation="linear"),
-        Case(33, 2, 1, 16, sam=True, extrapolation="constant"),
+        Case(33, 2, 1, 16, model="sam", extrapolation="constant"),
         Case(2, 2, 3, 8, size=(6, 5), kernel=4, stride=2),
     ],
     ids=lambda case: case.name,
@@ -78,7 +79,7 @@ def test_a_case_knows_its_output_and_edges():
     x, upstream = case.tensors(CPU)
     assert case.stock_layer(CPU)(x).shape == upstream.shape == (2, 5, 3, 3)
     assert case.edges == 2 * 5 * 3 * 3 * 3 * 4 * 4
-    assert case.layer(CPU).spline_weight.shape == (3, 4, 4, 8, 5)
+    assert case.module(CPU).spline_weight.shape == (3, 4, 4, 8, 5)
 
 
 @pytest.mark.parametrize("suite", SUITES)

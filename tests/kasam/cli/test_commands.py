@@ -113,7 +113,7 @@ def test_bench_reports_a_baseline_that_fails_and_goes_on(capsys, monkeypatch):
         ("--order 6", "spline_order must be from 0 to 5, got 6"),
         ("--stride 2", "give --size"),
         ("--size 2x2 --kernel 9", "size must be at least 7, got 2"),
-        ("--size 4x4 --sam", "SAM none"),
+        ("--size 4x4 --model sam", "has 0 axes"),
         ("--device gpu", "got 'gpu'"),
         ("--device cuda:99", "cuda:99"),
         ("--seconds nan", "positive number"),

@@ -1,0 +1,1 @@
+"""Races on cases that nobody tuned for, through every interface."""
