@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor
 
 import kasam_ops  # routing imports this module, so it is looked up at call time
-from kasam_ops.spec import Call, Wanted
+from kasam_ops.spec import ONLY_X, Call, Wanted
 
 # The axis of each argument, and of each gradient, that runs over the groups.
 _FORWARD_GROUP_AXES = (1, 1, 1, -1, 0, 0)
@@ -32,10 +32,26 @@ def forward(count: int, dims: Sequence[Any], tensors: Sequence[Any], call: Call)
 def backward(
     count: int, dims: Sequence[Any], tensors: Sequence[Any], call: Call, wanted: Wanted
 ) -> list[Batched]:
-    if not any(wanted[1:]) and all(dims[shared] is None for shared in (0, 3, 4)):
+    if not all(dims[shared] is None for shared in (0, 3, 4)):
+        return _backward_by_groups(count, dims, tensors, call, wanted)
+    results: list[Batched] = [None] * 4
+    if any(wanted[1:]):
+        # These gradients do not depend on the weights, so each instance needs no copy of them.
+        hollow = [
+            each.new_zeros(()).expand_as(each) if index in (3, 4) and each is not None else each
+            for index, each in enumerate(tensors)
+        ]
+        results = _backward_by_groups(count, dims, hollow, call, wanted._replace(x=False))
+    if wanted.x:
         folded = _fold_all(tensors, dims, (None, 0, 0, None, None, 0), count)
-        grad_x: Any = kasam_ops.routing.backward(call, wanted, *folded)[0]
-        return [(grad_x.unflatten(0, (count, _rows(tensors[1], dims[1]))), 0), None, None, None]
+        grad_x: Any = kasam_ops.routing.backward(call, ONLY_X, *folded)[0]
+        results[0] = grad_x.unflatten(0, (count, _rows(tensors[1], dims[1]))), 0
+    return results
+
+
+def _backward_by_groups(
+    count: int, dims: Sequence[Any], tensors: Sequence[Any], call: Call, wanted: Wanted
+) -> list[Batched]:
     folded = _fold_all(tensors, dims, _BACKWARD_GROUP_AXES, count)
     gradients = kasam_ops.routing.backward(
         call.regrouped(call.spec.groups * count), wanted, *folded

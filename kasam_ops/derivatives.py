@@ -11,9 +11,8 @@ from typing import Any
 from torch import Tensor
 
 import kasam_ops  # routing imports this module, so it is looked up at call time
-from kasam_ops.spec import Call, Wanted
+from kasam_ops.spec import ONLY_X, Call, Wanted
 
-_ONLY_X = Wanted(True, False, False, False)
 Maybe = Tensor | None
 
 
@@ -33,7 +32,7 @@ def of_forward(
             grad_x = grad_x * scale
         if need_scale:
             # A scale only arises from differentiating grad_x, so d - 1 is not negative.
-            grad_scale = backward(call.differentiated(-1), _ONLY_X, *saved, grad)[0]
+            grad_scale = backward(call.differentiated(-1), ONLY_X, *saved, grad)[0]
     return grad_x, grad_scale, grad_weight, grad_base, grad_bias
 
 
@@ -104,7 +103,7 @@ def backward_tangents(
         terms.append(backward(call, weights, bounds, x, of_scale, weight, base, grad))
     if wanted.x and (of_weight is not None or of_base is not None):
         of_weight = _as_weight(of_weight, weight)
-        terms.append(backward(call, _ONLY_X, bounds, x, None, of_weight, of_base, grad))
+        terms.append(backward(call, ONLY_X, bounds, x, None, of_weight, of_base, grad))
     return tuple(functools.reduce(_add, each) for each in zip(*terms, strict=True))
 
 

@@ -30,14 +30,25 @@ def empty_output(call: Call, x: Tensor, weight: Tensor) -> Tensor:
     return torch.empty(shape, dtype=call.dtype, device=x.device, memory_format=memory_format(x))
 
 
-def empty_gradients(wanted: Wanted, x: Tensor, weight: Tensor, base: Tensor | None) -> Gradients:
+def empty_gradients(
+    call: Call, wanted: Wanted, x: Tensor, weight: Tensor, base: Tensor | None
+) -> Gradients:
     dense = torch.contiguous_format
     return (
         torch.empty_like(x, memory_format=memory_format(x)) if wanted.x else None,
-        torch.empty_like(weight, memory_format=dense) if wanted.weight else None,
+        _empty_weight_gradient(call, weight) if wanted.weight else None,
         torch.empty_like(base, memory_format=dense) if wanted.base and base is not None else None,
         weight.new_empty(weight.shape[-1]) if wanted.bias else None,
     )
+
+
+def _empty_weight_gradient(call: Call, weight: Tensor) -> Tensor:
+    if call.spec.groups > 1 and weight.is_cpu and call.backend != "triton":
+        *edges, bases, outputs = weight.shape
+        if outputs == call.spec.groups and weight.stride(-2) <= 1:
+            # As an activation's parameter lies. A group then writes whole cache lines.
+            return weight.new_empty((outputs, *edges, bases)).movedim(0, -1)
+    return torch.empty_like(weight, memory_format=torch.contiguous_format)
 
 
 def forward(
@@ -76,7 +87,7 @@ def backward(
 ) -> Gradients:
     if call.spec.sparse and wanted.weight:
         return _sparse_backward(call, wanted, bounds, x, scale, weight, base, grad)
-    gradients = empty_gradients(wanted, x, weight, base)
+    gradients = empty_gradients(call, wanted, x, weight, base)
     if call.derivative + wanted.x > MAX_SILU_DERIVATIVE and base is not None:
         raise _derivative_error(call.derivative + wanted.x)
     if x.is_meta:
@@ -98,7 +109,7 @@ def _sparse_backward(call: Call, wanted: Wanted, *tensors: Any) -> Gradients:
     bounds, x, scale, weight, _, grad = tensors
     if x.is_meta or not (x.numel() and weight.numel()):
         grad_weight = sparse.empty_like(weight)
-    elif sparse.can_reach_every_row(call.spec, x, weight):
+    elif sparse.dense_is_cheaper(call.spec, x, weight):
         found: Any = backward(with_dense_gradient(call), wanted, *tensors)
         return found[0], sparse.from_dense(found[1]), found[2], found[3]
     else:

@@ -95,9 +95,11 @@ def _fake_forward(*arguments: Any) -> Tensor:
 
 def _fake_backward(*arguments: Any) -> tuple[Tensor, ...]:
     _, x, _, weight, base = arguments[:5]
-    wanted = Wanted(*arguments[-1])
-    grad_x, grad_weight, grad_base, grad_bias = kernels.empty_gradients(wanted, x, weight, base)
-    if wanted.weight and _read_call(arguments).spec.sparse:
+    call, wanted = _read_call(arguments), Wanted(*arguments[-1])
+    grad_x, grad_weight, grad_base, grad_bias = kernels.empty_gradients(
+        call, wanted, x, weight, base
+    )
+    if wanted.weight and call.spec.sparse:
         grad_weight = sparse.empty_like(weight)
     return _all_tensors((grad_x, grad_weight, grad_base, grad_bias), x)
 

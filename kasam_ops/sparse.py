@@ -11,6 +11,8 @@ from kasam_ops import basis
 from kasam_ops.spec import Call, Spec, compute_dtype
 from kasam_ops.torch_internals import is_synchronized_by_ddp
 
+_NUMBERS_TO_SORT_A_TAP = 16
+
 
 def refuse_under_ddp(weight: Tensor) -> None:
     """DistributedDataParallel would fail in the backward pass, without saying why."""
@@ -21,9 +23,11 @@ def refuse_under_ddp(weight: Tensor) -> None:
         )
 
 
-def can_reach_every_row(spec: Spec, x: Tensor, weight: Tensor) -> bool:
-    """Whether the batch has a tap for each basis, so that the result itself may be K wide."""
-    return weight.shape[1] <= x.shape[0] * (spec.order + 1) * max(1, len(spec.densities))
+def dense_is_cheaper(spec: Spec, x: Tensor, weight: Tensor) -> bool:
+    """Whether the table is no larger than the result may be, or than sorting the taps takes."""
+    _, num_basis, outputs = weight.shape
+    taps = x.shape[0] * (spec.order + 1) * max(1, len(spec.densities))
+    return num_basis * outputs <= taps * max(outputs, _NUMBERS_TO_SORT_A_TAP * spec.groups)
 
 
 def from_dense(gradient: Tensor) -> Tensor:
@@ -64,7 +68,7 @@ def weight_gradient(
     first_rows = torch.arange(inputs, device=device).unsqueeze(-1) * num_basis
     keys = (bases.unflatten(1, (groups, inputs)) + first_rows) * groups + group.view(-1, 1, 1)
     keys, order = keys.flatten().sort(stable=True)
-    rows = torch.unique_consecutive(keys // groups)
+    rows = torch.unique_consecutive(keys // groups if groups > 1 else keys)
     sums = F.embedding_bag(
         order // (inputs * bases.shape[-1]),
         grad.to(dtype).reshape(-1, outputs // groups).contiguous(),
@@ -78,10 +82,11 @@ def weight_gradient(
 def _assemble(rows: Tensor, values: Tensor, weight: Tensor) -> Tensor:
     """A tensor like `weight`, from increasing indices into its first two axes."""
     # A zero row would still be moved by an optimiser's momentum.
-    kept = values.any(dim=1).nonzero().squeeze(1)
+    kept = values.abs().amax(dim=1).nonzero().squeeze(1)
     rows, num_basis = rows.index_select(0, kept), weight.shape[1]
+    features = rows // num_basis
     # Autograd forgets that a gradient is coalesced if its indices are contiguous.
-    indices = torch.stack([rows // num_basis, rows % num_basis], dim=1).t()
+    indices = torch.stack([features, rows.sub(features, alpha=num_basis)], dim=1).t()
     return torch.sparse_coo_tensor(
         indices,
         values.index_select(0, kept),

@@ -94,6 +94,7 @@ class Wanted(NamedTuple):
     bias: bool
 
 
+ONLY_X = Wanted(True, False, False, False)
 Gradients = tuple[
     torch.Tensor | None, torch.Tensor | None, torch.Tensor | None, torch.Tensor | None
 ]

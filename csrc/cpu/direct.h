@@ -2,21 +2,27 @@
 // they lie, a whole row at a time, and locate with vector lanes over the features.
 #pragma once
 
-#include "blocking.h"
+#include "narrow.h"
 #include "parameter_sums.h"
 
 namespace kasam::cpu {
 namespace {
 
-constexpr int64_t kDirectColumns =
-    2048;  // of x or y in one task, which keeps its rows in the cache
+// Of x or y in one task, which keeps them in the cache.
+constexpr int64_t kDirectRows = 64, kDirectColumns = 2048;
 
 inline bool is_direct(const Problem& problem) {
   const int64_t rows = all_inputs(problem).rows();
-  const bool few =
-      rows <= (problem.outputs >= 128 ? 16 : 8) || (rows <= 64 && Slab::gathers(problem, rows));
-  return few && is_pointwise(problem) && (problem.weight.output == 1 || problem.outputs == 1) &&
-         (!problem.base.data || problem.base.input == 1 || problem.inputs == 1);
+  const bool narrow_but_fine = problem.outputs <= kMostNarrowOutputs && !is_narrow(problem);
+  const bool few = rows <= (problem.outputs >= 128 ? 16 : 8) ||
+                   (rows <= kDirectRows && Slab::gathers(problem, rows)) ||
+                   (rows <= 2048 && narrow_but_fine);
+  // Only the input gradient reads the weights in a backward call.
+  const bool reads = problem.grad_x.data || !(problem.grad_weight.data || problem.grad_base.data);
+  const bool runs_along_rows =
+      (problem.weight.output == 1 || problem.outputs == 1) &&
+      (!problem.base.data || problem.base.input == 1 || problem.inputs == 1);
+  return few && is_pointwise(problem) && (runs_along_rows || !reads);
 }
 
 // A weighted sum of `Count` contiguous rows of T.
@@ -64,13 +70,14 @@ struct Blend {
   }
 };
 
-// Some groups, and some inputs of each: all of them, unless there is just one group.
+// Some rows, some groups, and some inputs of each: all of them, unless there is just one group.
 class DirectTask {
  public:
-  DirectTask(const Problem& problem, Range groups, Range inputs)
+  DirectTask(const Problem& problem, Range rows, Range groups, Range inputs)
       : problem_(problem),
         pixels_(all_inputs(problem)),
-        rows_(pixels_.rows()),
+        own_rows_(rows),
+        rows_(rows.size()),
         groups_(groups),
         inputs_(inputs),
         channels_{groups.begin * problem.inputs + inputs.begin,
@@ -103,7 +110,7 @@ class DirectTask {
                       });
       });
     }
-    pixels_.write(problem.y, y, {0, rows_}, channels);
+    pixels_.write(problem.y, y, own_rows_, channels);
   }
 
   void backward(const Table& to_weight, const Table& to_base) {
@@ -150,7 +157,7 @@ class DirectTask {
                        blend.dot(&grad(row, group * problem.outputs), problem.outputs);
                  });
     });
-    pixels_.write(problem.grad_x, slopes, {0, rows_}, channels_);
+    pixels_.write(problem.grad_x, slopes, own_rows_, channels_);
   }
 
   template <class T>
@@ -169,7 +176,7 @@ class DirectTask {
   Tile read_rows(const Signal& signal, Range channels) {
     if (!signal.data) return {};
     const Tile tile = zeros(channels.size());
-    pixels_.read(tile, signal, {0, rows_}, channels);
+    pixels_.read(tile, signal, own_rows_, channels);
     return tile;
   }
 
@@ -257,39 +264,79 @@ class DirectTask {
   const Problem& problem_;
   Scratch scratch_;
   const Lattice pixels_;
+  const Range own_rows_;
   const int64_t rows_;
   const Range groups_, inputs_, channels_;
   const Tile x_, scale_;
 };
 
+template <class Body>
+KASAM_INLINE void for_direct_tasks(const Problem& problem, Range groups, Range inputs, Body body) {
+  for_blocks({0, all_inputs(problem).rows()}, kDirectRows, [&](Range rows) {
+    DirectTask task(problem, rows, groups, inputs);
+    body(task);
+  });
+}
+
 inline void direct_forward(const Problem& problem) {
   const int threads = threads_for(pass_cycles(problem) / 2);
   const Range groups{0, problem.groups}, outputs{0, problem.outputs};
+  const auto run = [&](Range own_groups, Range own_outputs) {
+    for_direct_tasks(problem, own_groups, {0, problem.inputs},
+                     [&](DirectTask& task) { task.forward(own_outputs); });
+  };
   if (problem.groups >= threads && problem.outputs <= kDirectColumns) {
-    return parallel_tasks(threads, threads, [&](int64_t task) {
-      DirectTask(problem, groups.part(task, threads), {0, problem.inputs}).forward(outputs);
-    });
+    const int64_t columns = problem.groups * std::max(problem.inputs, problem.outputs);
+    const int64_t parts =
+        std::min(problem.groups, round_up(ceil_div(columns, kDirectColumns), threads));
+    return parallel_tasks(parts, threads,
+                          [&](int64_t task) { run(groups.part(task, parts), outputs); });
   }
   const int64_t wanted = std::min(ceil_div(threads, problem.groups), ceil_div(problem.outputs, 64));
   const int64_t parts = round_up(ceil_div(problem.outputs, kDirectColumns), wanted);
   parallel_tasks(problem.groups * parts, threads, [&](int64_t task) {
-    DirectTask(problem, Range{0, 1} + task / parts, {0, problem.inputs})
-        .forward(outputs.part(task % parts, parts, 16));
+    run(Range{0, 1} + task / parts, outputs.part(task % parts, parts, 16));
   });
 }
 
+// Sums a task's share of a 16-bit weight gradient in the cache, and then rounds it.
+template <class Body>
+void with_own_sums(const Problem& problem, Range groups, Range inputs, Body body) {
+  const int64_t first = groups.begin * problem.outputs, width = groups.size() * problem.outputs;
+  const int64_t size = problem.num_basis * width;
+  Scratch scratch;
+  Real* data = scratch.take<Real>(inputs.size() * size);
+  fill(data, inputs.size() * size);
+  const Table& to = problem.grad_weight;
+  Table sums{{data - inputs.begin * size - first, kRealType}, size, {}, width, 1};
+  body(sums);
+  for (int64_t input = inputs.begin; input < inputs.end; ++input, data += size) {
+    write({to, input * to.input + first * to.output, to.basis, to.output}, {data, width, 1},
+          problem.num_basis, width);
+  }
+}
+
 inline void direct_backward(const Problem& problem) {
-  const int threads = threads_for(pass_cycles(problem));
+  constexpr int64_t kSumsInCache = 1 << 16;
+  const int64_t sums = problem.grad_weight.data ? base_size(problem) * problem.num_basis : 0;
+  const int threads = threads_for(pass_cycles(problem) + double(sums) / 4);
+  const bool rounds = sums && problem.grad_weight.dtype != kRealType;
   const Range groups{0, problem.groups}, inputs{0, problem.inputs};
-  const int64_t parts =
-      round_up(ceil_div(problem.groups * problem.inputs, kDirectColumns), threads);
+  const int64_t parts = round_up(std::max(ceil_div(problem.groups * problem.inputs, kDirectColumns),
+                                          rounds * sums / kSumsInCache),
+                                 threads);
   const int64_t group_parts = std::min(problem.groups, parts);
   const int64_t input_parts = std::min(problem.inputs, ceil_div(parts, group_parts));
-  run_backward(problem, threads, group_parts * input_parts, 1, true,
-               [&](int64_t task, int64_t, const Table& to_weight, const Table& to_base) {
-                 DirectTask(problem, groups.part(task / input_parts, group_parts),
-                            inputs.part(task % input_parts, input_parts))
-                     .backward(to_weight, to_base);
+  run_backward(problem, threads, group_parts * input_parts, 1,
+               rounds ? Sums::kAllButWeight : Sums::kZeroed,
+               [&](int64_t index, int64_t, const Table& to_weight, const Table& to_base) {
+                 const Range own_groups = groups.part(index / input_parts, group_parts);
+                 const Range own_inputs = inputs.part(index % input_parts, input_parts);
+                 const auto run = [&](const Table& to) {
+                   for_direct_tasks(problem, own_groups, own_inputs,
+                                    [&](DirectTask& task) { task.backward(to, to_base); });
+                 };
+                 rounds ? with_own_sums(problem, own_groups, own_inputs, run) : run(to_weight);
                });
 }
 

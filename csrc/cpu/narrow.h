@@ -376,7 +376,7 @@ inline void narrow_backward(const Problem& problem) {
   row_parts = std::min({row_parts, rows.size(), most_row_parts(problem)});
   const int64_t group_parts = std::min(problem.groups, ceil_div(threads, row_parts));
   const int64_t input_parts = std::min(problem.inputs, ceil_div(threads, row_parts * group_parts));
-  run_backward(problem, threads, group_parts * input_parts, row_parts, false,
+  run_backward(problem, threads, group_parts * input_parts, row_parts, Sums::kUninitialised,
                [&](int64_t task, int64_t part, const Table& to_weight, const Table& to_base) {
                  const Range own = rows.part(part, row_parts);
                  NarrowTask(problem, own.size())

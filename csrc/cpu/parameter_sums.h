@@ -108,20 +108,26 @@ inline void sum_bias_gradient(const Problem& problem, Range rows, Range channels
   std::copy_n(totals, count, static_cast<Real*>(to.data) + channels.begin);
 }
 
+// What the tasks get to sum into.
+enum class Sums {
+  kUninitialised,  // they assign every sum themselves
+  kZeroed,
+  kAllButWeight,  // zeroed; the weight's gradient is their own affair
+};
+
 // Runs task(index, row part, weight sums, base sums) for each of `tasks` in each of `row_parts`,
-// with the bias gradient alongside, and then totals the parts. Unless the tasks assign every sum
-// themselves, `needs_zeros` must be set.
+// with the bias gradient alongside, and then totals the parts.
 template <class Task>
-void run_backward(const Problem& problem, int threads, int64_t tasks, int64_t row_parts,
-                  bool needs_zeros, Task task) {
+void run_backward(const Problem& problem, int threads, int64_t tasks, int64_t row_parts, Sums sums,
+                  Task task) {
   constexpr int64_t kBiasChannels = 256;
   const int64_t channels = problem.groups * problem.outputs;
   Scratch scratch;
-  const PartialSums weight(scratch, problem.grad_weight, base_size(problem) * problem.num_basis,
-                           row_parts);
+  const PartialSums weight(scratch, sums == Sums::kAllButWeight ? Table{} : problem.grad_weight,
+                           base_size(problem) * problem.num_basis, row_parts);
   const PartialSums base(scratch, problem.grad_base, base_size(problem), row_parts);
   const PartialSums bias(scratch, problem.grad_bias, channels, row_parts);
-  if (needs_zeros) weight.clear(threads), base.clear(threads);
+  if (sums != Sums::kUninitialised) weight.clear(threads), base.clear(threads);
   const int64_t bias_tasks = problem.grad_bias.data ? ceil_div(channels, kBiasChannels) : 0;
   if (!problem.grad_x.data && !problem.grad_weight.data && !problem.grad_base.data) tasks = 0;
 

@@ -225,7 +225,8 @@ inline void wide_backward(const Problem& problem) {
   const int64_t least_block = std::min(rows / row_parts, most_block_rows(problem) / 2);
   const bool assigns = is_pointwise(problem) && !Slab::gathers(problem, least_block);
   run_backward(
-      problem, threads, problem.groups * feature_parts, row_parts, !assigns,
+      problem, threads, problem.groups * feature_parts, row_parts,
+      assigns ? Sums::kUninitialised : Sums::kZeroed,
       [&](int64_t task, int64_t part, const Table& to_weight, const Table& to_base) {
         const Range features = Range{0, problem.inputs}.part(task % feature_parts, feature_parts);
         const int64_t group = task / feature_parts;

@@ -28,7 +28,7 @@ class Backend(Protocol):
 
     Tensors are checked, not empty, and of any strides (zero too) and any mix of float32,
     bfloat16 and float16, or else all float64. Results are uninitialised, dense and do not
-    overlap: a kernel writes all of each.
+    overlap: a kernel writes all of each. On a GPU the parameters' gradients are contiguous.
     """
 
     def unavailable(self, device: torch.device) -> str | None:

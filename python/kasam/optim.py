@@ -73,7 +73,7 @@ class LazyAdam(torch.optim.Optimizer):
 
     def _step_group(self, group: dict[str, Any]) -> None:
         moments = ["exp_avg", "exp_avg_sq"] + ["max_exp_avg_sq"] * group["amsgrad"]
-        updated, gradients, steps, copies = [], [], [], []
+        updated, gradients, steps, sparse = [], [], [], []
         for parameter in group["params"]:
             gradient = parameter.grad
             if gradient is None:
@@ -86,9 +86,9 @@ class LazyAdam(torch.optim.Optimizer):
             tensors = [parameter, *(state[name] for name in moments)]
             if gradient.is_sparse:
                 gradient = gradient.coalesce()
-                rows, gradient = gradient.indices().unbind(), gradient.values().contiguous()
-                whole, tensors = tensors, [tensor[rows].contiguous() for tensor in tensors]
-                copies.append((rows, whole, tensors))
+                rows = _Rows(gradient, tensors)
+                gradient, tensors = gradient.values().contiguous(), rows.copies
+                sparse.append(rows)
             updated.append(tensors)
             gradients.append(gradient)
             steps.append(state["step"])
@@ -110,6 +110,26 @@ class LazyAdam(torch.optim.Optimizer):
             beta2=group["betas"][1],
             **{name: group[name] for name in _ADAM_OPTIONS},
         )
-        for rows, whole, tensors in copies:
-            for destination, source in zip(whole, tensors, strict=True):
-                destination.index_put_(rows, source)
+        for rows in sparse:
+            rows.write_back()
+
+
+class _Rows:
+    """Copies of those rows of some tensors that a coalesced gradient holds."""
+
+    def __init__(self, gradient: Tensor, tensors: list[Tensor]) -> None:
+        indices, axes = gradient.indices(), gradient.sparse_dim()
+        self.tensors, self.index = tensors, indices.unbind()
+        if axes and all(each.is_contiguous() for each in tensors):
+            # One index is several times quicker than one for each axis.
+            flat = self.index[0]
+            for index, size in zip(self.index[1:], gradient.shape[1:axes], strict=True):
+                flat = index.add(flat, alpha=size)
+            self.tensors, self.index = [each.flatten(0, axes - 1) for each in tensors], (flat,)
+            self.copies = [each.index_select(0, flat) for each in self.tensors]
+        else:
+            self.copies = [each[self.index].contiguous() for each in tensors]
+
+    def write_back(self) -> None:
+        for destination, source in zip(self.tensors, self.copies, strict=True):
+            destination.index_put_(self.index, source)

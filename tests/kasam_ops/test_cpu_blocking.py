@@ -36,7 +36,17 @@ CASES = {
     "few rows, bfloat16": Case(rows=2, inputs=21, outputs=43, dtype=torch.bfloat16),
     "few rows, large K": Case(rows=21, inputs=5, outputs=70, densities=(400,)),
     "gathered": Case(rows=77, inputs=5, outputs=70, densities=(600,)),
-    "gathered periodic": Case(rows=70, outputs=2, densities=(600,), extrapolation="periodic"),
+    "few rows, rounded in parts": Case(
+        rows=3, inputs=9, outputs=7, groups=5, densities=(900,), dtype=torch.bfloat16
+    ),
+    "few rows, one group rounded in parts": Case(
+        rows=3, inputs=40, outputs=9, densities=(900,), dtype=torch.bfloat16
+    ),
+    "narrow but fine": Case(rows=150, inputs=2, outputs=1, groups=11, densities=(900,)),
+    "narrow but fine, strided": Case(
+        rows=150, inputs=2, outputs=1, groups=3, densities=(900,), strided=True
+    ),
+    "gathered periodic": Case(rows=70, outputs=6, densities=(600,), extrapolation="periodic"),
     "narrow row blocks": Case(rows=9001, inputs=3, outputs=1),
     "narrow channel blocks": Case(rows=1100, inputs=37, outputs=2, order=5),
     "narrow group blocks": Case(rows=130, inputs=3, outputs=1, groups=23),
@@ -45,6 +55,7 @@ CASES = {
     "half column blocks": Case(rows=500, inputs=3, outputs=1100, dtype=torch.bfloat16),
     "half narrow": Case(rows=2500, inputs=37, outputs=1, dtype=torch.bfloat16),
     "bands of one image": conv((45, 37), (3, 3), padding=1, rows=1, inputs=2, outputs=9),
+    "bands of channels-first": conv((30, 9), (3, 2), 2, 1, rows=1, outputs=5, strided=True),
     "strided bands": conv((3001,), (5,), stride=3, dilation=2, rows=1, inputs=2, outputs=3),
     "staged samples": conv((14, 14), (4, 4), stride=2, padding=1, rows=50, inputs=1, outputs=16),
     "edge strips": conv((5, 6), (4, 3), rows=130, inputs=2, outputs=5, groups=2),

@@ -49,6 +49,7 @@ SUITES = {
         Case(1033, 127, 131, 251, target=10),
     ),
     "conv": _CONVOLUTIONS,
+    "bases": tuple(Case(1024, 128, 128, 2**power) for power in range(2, 10)),
     "gpu": (
         *_in_both_gpu_dtypes(
             Case(256, 784, 64, 8, target=2),

@@ -124,7 +124,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _default_device(suites: list[str] | None) -> torch.device:
-    if suites and {"cpu", "odd", "conv"}.issuperset(suites):
+    if suites and {"cpu", "odd", "conv", "bases"}.issuperset(suites):
         return torch.device("cpu")
     if suites and {"gpu", "gpu-conv"} & set(suites) and not torch.cuda.is_available():
         raise ValueError("a GPU suite needs a CUDA device, and torch finds none")

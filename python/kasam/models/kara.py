@@ -61,7 +61,7 @@ class KARA(nn.Module):
         decoder_widths: Sequence[int] = (256,),
         match_parameters: bool = True,
         grid_size: int = 5,
-        spline_order: int = 1,
+        spline_order: int = 3,
         output_gain: float | None = None,
         device: Device = None,
         dtype: torch.dtype | None = None,

@@ -4,7 +4,9 @@ import torch.nn.functional as F
 from torch import nn
 
 from kasam import SplineActivation
+from kasam_ops import use_backend
 from oracles import scipy_basis
+from public_layers import assert_close
 
 
 @pytest.mark.parametrize("activation", [nn.SiLU, nn.Tanh, None])
@@ -61,3 +63,14 @@ def test_a_wrong_axis_is_named():
         SplineActivation(3, dim=2)(torch.ones(2, 3))
     with pytest.raises(TypeError, match="dim must be an integer, got None"):
         SplineActivation(3, dim=None)
+
+
+@pytest.mark.parametrize("rows", [3, 300])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_gradient_lies_as_the_parameter_does(rows, dtype):
+    layer = SplineActivation(5, grid_size=40, dtype=dtype)
+    x = torch.randn(rows, 5, dtype=dtype)
+    (gradient,) = torch.autograd.grad(layer(x).sum(), layer.spline_weight)
+    assert gradient.is_contiguous()
+    with use_backend("reference"):
+        assert_close(gradient, *torch.autograd.grad(layer(x).sum(), layer.spline_weight), dtype)

@@ -93,9 +93,9 @@ def computed(monkeypatch):
     """Which gradients each backward kernel call computed."""
     calls, allocate = [], kernels.empty_gradients
 
-    def recording(wanted, *tensors):
+    def recording(call, wanted, *tensors):
         calls.append({name for name, value in wanted._asdict().items() if value})
-        return allocate(wanted, *tensors)
+        return allocate(call, wanted, *tensors)
 
     monkeypatch.setattr(kernels, "empty_gradients", recording)
     return calls

@@ -18,7 +18,7 @@ class Settings:
     encoder_widths: tuple[int, ...] = (8, 16)
     decoder_widths: tuple[int, ...] = (256,)
     grid_size: int = 5
-    spline_order: int = 1
+    spline_order: int = 3
     output_gain: float | None = None
     # The L1 norm is a sum over 200,000 edges: with a factor of 1 it outweighs the error.
     mu: tuple[float, ...] = (0.01, 1.0, 0.01, 1.0)
