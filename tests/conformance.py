@@ -6,18 +6,8 @@ import random
 import torch
 
 import kasam_ops
+from kasam.accuracy import TOLERANCE, relative_error
 from kasam_ops.spec import EXTRAPOLATIONS
-
-TOLERANCE = {torch.float64: 1e-10, torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
-
-
-def relative_error(actual, expected):
-    """The largest error, as a share of the largest expected value."""
-    assert actual.shape == expected.shape
-    if expected.numel() == 0:
-        return 0.0
-    actual, expected = actual.detach().cpu().double(), expected.detach().cpu().double()
-    return float((actual - expected).abs().max() / expected.abs().max().clamp(min=1e-30))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -9,7 +9,7 @@ import torch
 
 import kasam
 import kasam_ops
-from conformance import TOLERANCE, relative_error
+from kasam.accuracy import TOLERANCE, relative_error
 
 
 @dataclasses.dataclass(frozen=True)

@@ -14,7 +14,7 @@ from kasam.layers.linear import SplineLinear
 from kasam.layers.sam import SAM
 from kasam_ops import use_backend
 
-_TOLERANCE = {
+TOLERANCE = {
     torch.float64: 1e-10,
     torch.float32: 1e-5,
     torch.float16: 2e-3,
@@ -35,7 +35,7 @@ class Check:
 
     @property
     def tolerance(self) -> float:
-        return _TOLERANCE[self.dtype]
+        return TOLERANCE[self.dtype]
 
     def expected(self) -> list[Tensor]:
         return self._results("reference", torch.device("cpu"), torch.float64)
@@ -69,6 +69,10 @@ class Check:
 
 def relative_error(actual: Tensor, expected: Tensor) -> float:
     """The largest error, as a share of the largest expected value."""
+    if actual.shape != expected.shape:
+        raise ValueError(f"expected shape {tuple(expected.shape)}, got {tuple(actual.shape)}")
+    if expected.numel() == 0:
+        return 0.0
     actual, expected = actual.detach().cpu().double(), expected.detach().cpu().double()
     return float((actual - expected).abs().max() / expected.abs().max().clamp(min=1e-30))
 
@@ -85,7 +89,7 @@ def _with_grid(order: int, extrapolation: str) -> Check:
 _WIDE = Check("wide", partial(SplineLinear, 37, 83), (131, 37))
 _NARROW = Check("one output", partial(SplineLinear, 33, 1, grid_size=29), (1031, 33))
 CHECKS = (
-    *(dataclasses.replace(_WIDE, dtype=dtype) for dtype in _TOLERANCE),
+    *(dataclasses.replace(_WIDE, dtype=dtype) for dtype in TOLERANCE),
     _NARROW,
     dataclasses.replace(_NARROW, dtype=torch.bfloat16),
     Check("one row", partial(SplineLinear, 19, 3), (1, 19)),

@@ -7,8 +7,9 @@ import pytest
 import torch
 
 import kasam_ops
-from conformance import TOLERANCE, Case, check, random_case, random_conv_case, relative_error
+from conformance import Case, check, random_case, random_conv_case
 from gpu_cases import FEWEST_ROWS, GATHER, LARGE, PATHS
+from kasam.accuracy import TOLERANCE, relative_error
 from kasam_ops import kernels
 from kasam_ops.spec import EXTRAPOLATIONS, Call, Spec, Wanted
 

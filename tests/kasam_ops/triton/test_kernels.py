@@ -11,7 +11,8 @@ import pytest
 import torch
 
 import kasam_ops
-from conformance import TOLERANCE, Case, check, random_case, random_conv_case, relative_error
+from conformance import Case, check, random_case, random_conv_case
+from kasam.accuracy import TOLERANCE, relative_error
 from kasam_ops.spec import EXTRAPOLATIONS
 
 pytest.importorskip("triton")
