@@ -9,7 +9,8 @@ from kasam.layers.sam import SAM
 from kasam.models.correction import LocalCorrection
 from kasam.models.kara import KARA
 from kasam.models.kasam import KASAM
-from kasam.rehearsal import AwayFrom, PseudoRehearsal, UniformSampler
+from kasam.rehearsal import PseudoRehearsal
+from kasam.samplers import AwayFrom, UniformSampler
 from kasam.sparsity import sparsity_loss
 from kasam.tools.curves import curves, edge_strengths
 from kasam.tools.fit_range import fit_range

@@ -1,23 +1,19 @@
 """Pseudo-rehearsal: learning from new data while holding a model to its own earlier outputs."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from kasam.checks import require_tensor
 from kasam.models.frozen import frozen_copy
+from kasam.samplers import VALUES_AT_ONCE, Sampler, sample
 from kasam_ops.grid import whole_number
-
-Sampler = Callable[[int], Tensor]
-"""Takes a count, and returns that many inputs along the first axis."""
 
 Loss = Callable[[Tensor, Tensor], Tensor]
 ToTarget = Callable[[Tensor], Tensor]
-
-# The input values that are labelled in one call, so that a data set of images fits in memory.
-_VALUES_AT_ONCE = 2**20
 
 
 class PseudoRehearsal:
@@ -91,7 +87,7 @@ class PseudoRehearsal:
         self, count: int, x: Tensor, y: Tensor, to_target: ToTarget | None
     ) -> tuple[Tensor, Tensor]:
         """`count` samples with x's dtype and device, and their targets."""
-        samples = _sample(self.sampler, count)
+        samples = sample(self.sampler, count)
         if samples.shape != (count, *x.shape[1:]):
             raise ValueError(
                 f"sampler({count}) must have shape {(count, *x.shape[1:])} to match x, "
@@ -103,8 +99,9 @@ class PseudoRehearsal:
                 "pass a sampler of integers, such as `lambda count: torch.randint(...)`"
             )
         samples = samples.to(x)
-        batches = samples.split(max(1, _VALUES_AT_ONCE // max(1, x.shape[1:].numel())))
-        outputs = torch.cat([_tensor("the model's output", self.frozen(each)) for each in batches])
+        batches = samples.split(max(1, VALUES_AT_ONCE // max(1, x.shape[1:].numel())))
+        parts = [require_tensor("the model's output", self.frozen(each)) for each in batches]
+        outputs = torch.cat(parts)
         if to_target is not None:
             return samples, to_target(outputs)
         if not y.is_floating_point():
@@ -130,120 +127,6 @@ def _targets_for(criterion: Loss) -> ToTarget | None:
     return None
 
 
-def _tensor(name: str, value: object) -> Tensor:
-    if not isinstance(value, Tensor):
-        raise TypeError(f"{name} must be a tensor, got {type(value).__name__}")
-    return value
-
-
 def _check_data(x: Tensor, y: Tensor) -> None:
-    if len(_tensor("x", x)) != len(_tensor("y", y)) or not len(x):
+    if len(require_tensor("x", x)) != len(require_tensor("y", y)) or not len(x):
         raise ValueError(f"x and y need equally many rows, not zero: got {len(x)} and {len(y)}")
-
-
-def _sample(sampler: Sampler, count: int) -> Tensor:
-    return _tensor("the sampler's result", sampler(count))
-
-
-class UniformSampler:
-    """Draws inputs of `shape` uniformly from lo to hi, which are numbers or one for each feature.
-
-    Samples are on the device of `generator` if there is one, and otherwise on that of `lo`.
-    """
-
-    def __init__(
-        self,
-        shape: int | Sequence[int],
-        lo: float | Sequence[float] | Tensor = 0.0,
-        hi: float | Sequence[float] | Tensor = 1.0,
-        *,
-        generator: torch.Generator | None = None,
-    ) -> None:
-        sizes = shape if isinstance(shape, Sequence) else (shape,)
-        self.shape = tuple(whole_number("shape", size, 1) for size in sizes)
-        self.generator = generator
-        start = torch.as_tensor(lo, device=None if generator is None else generator.device)
-        end = torch.as_tensor(hi, device=start.device)
-        dtype = torch.promote_types(torch.result_type(start, end), torch.float32)
-        try:
-            self.lo, self.hi = (each.detach().to(dtype).expand(self.shape) for each in (start, end))
-        except RuntimeError:
-            raise ValueError(
-                f"lo and hi must broadcast to {self.shape}, "
-                f"got shapes {tuple(start.shape)} and {tuple(end.shape)}"
-            ) from None
-        if not ((self.lo <= self.hi) & (self.hi - self.lo).isfinite()).all():
-            raise ValueError(f"the range must be finite with lo <= hi, got ({lo}, {hi})")
-
-    def __call__(self, count: int) -> Tensor:
-        shares = self.lo.new_empty(count, *self.shape).uniform_(generator=self.generator)
-        return self.lo.lerp(self.hi, shares)
-
-
-class AwayFrom:
-    """Draws from `sampler`, but not where the new inputs `x` lie, so that the two never disagree.
-
-    "Where" is the cells of a grid on x's bounding box that hold any of x. `cells` is the number
-    along each feature; by default it is the largest power of two that leaves an average of eight
-    distinct rows in an occupied cell.
-    """
-
-    _ROWS_PER_CELL = 8
-    _MOST_CELLS = 2**20
-    _LARGEST_DRAW = 2**13  # rows; bounds the memory when most samples are rejected
-    _MOST_FAILED_DRAWS = 2**7
-
-    def __init__(self, sampler: Sampler, x: Tensor, *, cells: int | None = None) -> None:
-        if _tensor("x", x).dim() < 2 or x.numel() == 0:
-            raise ValueError(f"x must hold rows of features, got shape {tuple(x.shape)}")
-        if not x.isfinite().all():
-            raise ValueError("x must be finite, but it holds NaN or infinity")
-        rows = x.detach().flatten(1).to(torch.promote_types(x.dtype, torch.float32))
-        self.sampler = sampler
-        self._lo, self._hi = rows.aminmax(dim=0)
-        # Cells are hashed, because numbering them all would overflow with many features.
-        fixed = torch.Generator().manual_seed(0)
-        multipliers = torch.randint(2**62, self._lo.shape, generator=fixed, device="cpu")
-        self._multipliers = multipliers.to(x.device)
-        self.cells = self._finest(rows) if cells is None else whole_number("cells", cells, 1)
-        self._occupied = self._keys(rows, self.cells).unique()
-
-    def __call__(self, count: int) -> Tensor:
-        kept = self._draw(count)
-        drawn = count
-        largest = max(count, min(self._LARGEST_DRAW, _VALUES_AT_ONCE // len(self._lo)), 1)
-        while len(kept) < count:
-            if drawn >= self._MOST_FAILED_DRAWS * largest and not len(kept):
-                raise ValueError(
-                    f"all {drawn} samples fell where x lies, which leaves nothing to rehearse; "
-                    f"give the sampler a wider range than x's, or pass more cells than {self.cells}"
-                )
-            more = min(drawn, largest)
-            kept, drawn = torch.cat([kept, self._draw(more)]), drawn + more
-        return kept[:count]
-
-    def _draw(self, count: int) -> Tensor:
-        samples = _sample(self.sampler, count)
-        if samples.dim() < 2 or (len(samples), samples.shape[1:].numel()) != (count, len(self._lo)):
-            raise ValueError(
-                f"sampler({count}) must give {count} rows of x's {len(self._lo)} features, "
-                f"got shape {tuple(samples.shape)}"
-            )
-        rows = samples.flatten(1).to(self._lo)
-        keys = self._keys(rows, self.cells)
-        nearest = torch.searchsorted(self._occupied, keys).clamp_(max=len(self._occupied) - 1)
-        in_box = ((rows >= self._lo) & (rows <= self._hi)).all(1)
-        return samples[~(in_box & (self._occupied[nearest] == keys)).to(samples.device)]
-
-    def _keys(self, rows: Tensor, cells: int) -> Tensor:
-        shares = ((rows - self._lo) / (self._hi - self._lo)).nan_to_num_()
-        return ((shares * cells).clamp_(0, cells - 1).long() * self._multipliers).sum(1)
-
-    def _finest(self, rows: Tensor) -> int:
-        def occupied(cells: int) -> int:
-            return len(self._keys(rows, cells).unique())
-
-        most, cells = occupied(self._MOST_CELLS) / self._ROWS_PER_CELL, 1
-        while occupied(2 * cells) <= most:
-            cells *= 2
-        return cells

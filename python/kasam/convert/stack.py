@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from kasam.layers.base import BaseActivation
+from kasam.layers.initialization import with_empty_weights
 from kasam.layers.linear import SplineLinear
 from kasam_ops import uneven
 from kasam_ops.grid import whole_number
@@ -110,7 +111,7 @@ def _layer(
     base_activation: BaseActivation,
 ) -> SplineLinear:
     inputs, num_basis, outputs = weight.shape
-    layer = nn.utils.skip_init(
+    layer = with_empty_weights(
         SplineLinear,
         inputs,
         outputs,
@@ -121,7 +122,6 @@ def _layer(
         base_activation=base_activation,
         dtype=dtype,
     )
-    layer._reset_grid()
     layer.spline_weight.copy_(weight)
     for parameter, values in ((layer.base_weight, source.base_weight), (layer.bias, source.bias)):
         if parameter is not None:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from kasam.convert.checkpoint import Checkpoint
 from kasam.layers.base import BaseActivation
 from kasam.layers.conv import SplineConv1d, SplineConv2d, SplineConv3d
+from kasam.layers.initialization import with_empty_weights
 from kasam_ops.grid import GridRange, PerAxis, per_axis, whole_number
 
 _CONVOLUTIONS = {1: SplineConv1d, 2: SplineConv2d, 3: SplineConv3d}
@@ -118,7 +119,7 @@ def _read_block(
 
     if base_activation is None:  # the library's spelling of the identity
         base_activation = nn.Identity
-    conv = nn.utils.skip_init(
+    conv = with_empty_weights(
         _CONVOLUTIONS[axes],
         *(count * inputs, outputs, kernel, stride, padding, dilation, count),
         bias=False,
@@ -128,7 +129,7 @@ def _read_block(
         base_activation=base_activation,
         dtype=checkpoint.dtype,
     )
-    conv._reset_grid()
+    assert conv.base_weight is not None
     conv.base_weight.copy_(base.flatten(0, 1))
     conv.spline_weight.copy_(spline.unflatten(1, (inputs, num_basis)).movedim((2, 0), (-2, -1)))
 

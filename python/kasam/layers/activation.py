@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor, nn
 
-from kasam.layers.base import BaseActivation, Device, SplineLayer, ramp, with_grid_size
+from kasam.layers.base import BaseActivation, Device, SplineLayer, with_grid_size
+from kasam.layers.initialization import ramp
 from kasam_ops import contraction
 from kasam_ops.grid import GridRange, make_spec, whole_number
 

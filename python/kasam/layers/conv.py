@@ -7,7 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from kasam.layers.base import BaseActivation, Device, SplineLayer, initialize_edges, with_grid_size
+from kasam.layers.base import BaseActivation, Device, SplineLayer, with_grid_size
+from kasam.layers.initialization import initialize_edges
 from kasam_ops import contraction
 from kasam_ops.checks import check_convolution_input
 from kasam_ops.grid import GridRange, PerAxis, make_spec, per_axis, whole_number, with_convolution

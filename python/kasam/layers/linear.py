@@ -4,14 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from kasam.layers.base import (
-    BaseActivation,
-    Device,
-    Shape,
-    SplineLayer,
-    initialize_edges,
-    with_grid_size,
-)
+from kasam.layers.base import BaseActivation, Device, Shape, SplineLayer, with_grid_size
+from kasam.layers.initialization import initialize_edges
 from kasam_ops import contraction
 from kasam_ops.grid import GridRange, make_spec, whole_number
 from kasam_ops.torch_internals import quick_attribute

@@ -7,6 +7,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from kasam.checks import check_rows
 from kasam.layers.sam import SAM
 from kasam.models.frozen import frozen_copy
 from kasam_ops.checks import check_tensor
@@ -97,10 +98,7 @@ class Factor(SAM):
 
 def _bounding_box(x: Tensor) -> Tensor:
     check_tensor("x", x)
-    if x.dim() < 2 or x.numel() == 0:
-        raise ValueError(f"x must hold rows of features, got shape {tuple(x.shape)}")
-    if not x.isfinite().all():
-        raise ValueError("x must be finite, but it holds NaN or infinity")
+    check_rows(x)
     lo, hi = x.detach().flatten(0, -2).aminmax(dim=0)
     if flat := (lo == hi).nonzero().flatten().tolist():
         raise ValueError(

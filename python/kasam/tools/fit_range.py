@@ -12,7 +12,8 @@ from torch import Tensor, nn
 from kasam.layers.base import SplineLayer
 from kasam.models.kasam import KASAM
 from kasam.tools.layers import as_weight, coefficients_by_feature, label, tied_layers
-from kasam.tools.probe import Probe, Ranks
+from kasam.tools.probe import Probe
+from kasam.tools.ranks import Ranks
 from kasam_ops import refit
 from kasam_ops.grid import bounds_dtype, check_bounds
 from kasam_ops.spec import compute_dtype

@@ -14,7 +14,7 @@ from kasam.layers.linear import SplineLinear
 from kasam.tools.curves import EdgeFunctions, edge_strengths
 from kasam.tools.layers import changeable_layers, label, refuse_to_resize_under_ddp
 from kasam.tools.optimizers import Optimizers, Resizing
-from kasam.tools.probe import Ranks
+from kasam.tools.ranks import Ranks
 
 
 class Pruned(NamedTuple):

@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 
+from kasam.layers.initialization import with_empty_weights
 from kasam.layers.linear import SplineLinear
 from kasam.tools.layers import label, refuse_to_resize_under_ddp
 from kasam_ops.grid import GridRange
@@ -44,7 +45,7 @@ def replace_linear(
     replacements: dict[nn.Module, SplineLinear] = {}
     for linear in dict.fromkeys(_chosen(places, names)):
         weight = linear.weight
-        layer = nn.utils.skip_init(
+        layer = with_empty_weights(
             EncoderSplineLinear if linear in in_encoder else SplineLinear,
             linear.in_features,
             linear.out_features,
@@ -58,7 +59,6 @@ def replace_linear(
             device=weight.device,
             dtype=weight.dtype,
         )
-        layer._reset_grid()
         nn.init.zeros_(layer.spline_weight)
         layer.base_weight, layer.bias = weight, linear.bias
         share_call_hooks(linear, layer)

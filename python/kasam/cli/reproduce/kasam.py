@@ -35,7 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--seed", type=int, default=0, help="(default: 0)")
     add("--device", type=options.device, default="cpu", help="(default: cpu)")
     add("--quick", action="store_true", help="train for 20 + 5 epochs in place of 200 + 20")
-    add("--workers", type=int, help="processes (default: one for each core, or one on a GPU)")
+    add("--workers", type=int, help="processes (default: torch's thread count, or 1 on a GPU)")
     add("--output", type=Path, help="folder (default: results/kasam-seed0, or the like)")
 
 

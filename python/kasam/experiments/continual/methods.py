@@ -15,7 +15,8 @@ from kasam.experiments.workers import Advance
 from kasam.layers.sam import SAM
 from kasam.models.correction import LocalCorrection
 from kasam.models.kasam import KASAM
-from kasam.rehearsal import AwayFrom, PseudoRehearsal, Sampler, UniformSampler
+from kasam.rehearsal import PseudoRehearsal
+from kasam.samplers import AwayFrom, Sampler, UniformSampler
 
 MODELS: dict[str, Callable[[], nn.Module]] = {
     "SAM": functools.partial(SAM, 2, num_basis=32),
