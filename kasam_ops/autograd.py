@@ -8,7 +8,7 @@ from torch import Tensor
 
 from kasam_ops import derivatives, kernels
 from kasam_ops.spec import Call, Gradients, Wanted
-from kasam_ops.torch_internals import eager_apply, will_use_gradient
+from kasam_ops.torch_internals import SingleLevelFunction, will_use_gradient
 
 
 class Forward(torch.autograd.Function):
@@ -96,8 +96,10 @@ class DualBackward(Backward):
         )
 
 
-class _RecordedForward(Forward):
+class _RecordedForward(SingleLevelFunction):
     """Puts results that are already computed on the graph. `done` is (call, results)."""
+
+    backward = staticmethod(Forward.backward)
 
     @staticmethod
     def forward(ctx: Any, done: Any, bounds: Tensor | None, *tensors: Any) -> Any:
@@ -106,7 +108,9 @@ class _RecordedForward(Forward):
         return tuple(results)
 
 
-class _RecordedBackward(Backward):
+class _RecordedBackward(SingleLevelFunction):
+    backward = staticmethod(Backward.backward)
+
     @staticmethod
     def forward(ctx: Any, done: Any, wanted: Wanted, bounds: Tensor | None, *tensors: Any) -> Any:
         call, results = done
@@ -114,7 +118,7 @@ class _RecordedBackward(Backward):
         return tuple(results)
 
 
-record_forward, record_backward = eager_apply(_RecordedForward), eager_apply(_RecordedBackward)
+record_forward, record_backward = _RecordedForward.apply, _RecordedBackward.apply
 
 
 def is_recording(tensors: Sequence[Tensor | None]) -> bool:

@@ -13,6 +13,8 @@ _PRE_DISPATCH = torch._C.DispatchKey.PreDispatch
 _Kind = _functorch.TransformType
 
 assert_async = torch._assert_async
+# A Function that `torch.func` leaves to one level of its stack.
+SingleLevelFunction = torch.autograd.function._SingleLevelFunction
 below_autograd = torch._C._AutoDispatchBelowAutograd
 any_autocast_enabled = torch._C._is_any_autocast_enabled
 is_transforming = torch._C._are_functorch_transforms_active
@@ -107,7 +109,7 @@ class Transform:
         return _functorch._wrap_for_grad(tensor, self._level)
 
     def record(self, apply: Callable[..., Any], *arguments: Any) -> Any:
-        """Calls an `eager_apply` for this `grad`'s graph alone."""
+        """Applies a `SingleLevelFunction` for this `grad`'s graph alone."""
         allowed = _functorch.get_single_level_autograd_function_allowed()
         _functorch.set_single_level_autograd_function_allowed(True)
         try:

@@ -20,7 +20,7 @@ _MODULES = {
     "torch": "kasam_ops.backends.portable",
 }
 BACKENDS = (*_MODULES, "reference")
-_PREFERRED = {"cpu": ("cpu",), "cuda": ("triton", "cuda")}
+PREFERRED = {"cpu": ("cpu",), "cuda": ("triton", "cuda")}
 
 
 class Backend(Protocol):
@@ -105,7 +105,7 @@ def select(name: str, device: torch.device) -> Backend:
             raise RuntimeError(f"the {name!r} back end cannot run on {device}: {reason}")
         return _load(name)
     reasons = []
-    for candidate in _PREFERRED.get(device.type, ()):
+    for candidate in PREFERRED.get(device.type, ()):
         reason = why_unavailable(candidate, device)
         if reason is None:
             return _with_measured_cuda(device) if candidate == "triton" else _load(candidate)

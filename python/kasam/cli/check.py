@@ -11,11 +11,10 @@ from kasam.accuracy import CHECKS, Check
 from kasam.bench.cases import dtype_name
 from kasam.cli import options
 from kasam.table import format_table
-from kasam_ops.backends import BACKENDS, cpu, why_unavailable
+from kasam_ops.backends import BACKENDS, PREFERRED, cpu, why_unavailable
 from kasam_ops.grid import bounds_dtype
 
 _KERNELS = [name for name in BACKENDS if name != "reference"]
-_NATIVE = {"cpu": ("cpu",), "cuda": ("triton", "cuda")}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -47,7 +46,7 @@ def run(args: argparse.Namespace) -> int:
 def _available(device: torch.device) -> list[str]:
     """The back ends for this kind of device that can run; prints why the others cannot."""
     backends = []
-    for name in (*_NATIVE.get(device.type, ()), "torch"):
+    for name in (*PREFERRED.get(device.type, ()), "torch"):
         if reason := why_unavailable(name, device):
             print(f"The {name!r} back end is not checked: {reason}\n")
         else:

@@ -58,7 +58,7 @@ class KARA(nn.Module):
         encoder: str = "sila",
         decoder: str = "la",
         encoder_widths: Sequence[int] = (8, 16),
-        decoder_widths: Sequence[int] = (256,),
+        decoder_widths: Sequence[int] = (160,),
         match_parameters: bool = True,
         grid_size: int = 5,
         spline_order: int = 3,
@@ -208,26 +208,29 @@ class _Half(NamedTuple):
         for pair in itertools.pairwise((inputs * math.prod(size), *dense, self.outputs)):
             yield *pair, ()
 
-    def num_weights(self, only_convolutions: bool) -> int:
-        layers = (each for each in self.layers() if each[2] or not only_convolutions)
-        edges = sum(math.prod((*sizes, *kernel)) for *sizes, kernel in layers)
-        bases = self.grid["grid_size"] + self.grid["spline_order"]
-        return edges * (bases + 1 if self.kind in _SPLINE_KINDS else 1)
+    def weights_of_a_spline(self) -> int:
+        return int(self.grid["grid_size"] + self.grid["spline_order"] + 1)
+
+    def num_weights(self) -> int:
+        edges = sum(math.prod((*sizes, *kernel)) for *sizes, kernel in self.layers())
+        return edges * (self.weights_of_a_spline() if self.kind in _SPLINE_KINDS else 1)
 
     def as_large_as(self, kind: str, narrowest: int) -> "_Half":
         """With the widths scaled alike, to hold as many weights as they would in `kind`."""
         if kind == self.kind or not self.widths:
             return self
-        # Matching the last layer too would take convolutions with four times the arithmetic.
-        partly = self.kind == "conv"
-        target, widest = self._replace(kind=kind).num_weights(partly), max(self.widths)
+        if self.kind == "conv":
+            # Only the convolutions: matching the last layer too would triple their arithmetic.
+            factor = math.sqrt(self.weights_of_a_spline())
+            return self._replace(widths=tuple(round(each * factor) for each in self.widths))
+        target, widest = self._replace(kind=kind).num_weights(), max(self.widths)
 
         def scaled(width: int) -> _Half:
             widths = (max(narrowest, round(each * width / widest)) for each in self.widths)
             return self._replace(widths=tuple(widths))
 
         return scaled(
-            bisect.bisect_left(range(target), target, key=lambda i: scaled(i).num_weights(partly))
+            bisect.bisect_left(range(target), target, key=lambda i: scaled(i).num_weights())
         )
 
     def modules(

@@ -127,7 +127,7 @@ def _edges_of_model(case: Case) -> int:
     """Roughly, and without building it."""
     if case.model == "kara":
         pixels = math.prod(case.input_shape[1:])
-        return (pixels + case.outputs) * 256 + pixels * case.outputs
+        return (pixels + case.outputs) * 160 + pixels * case.outputs
     if case.model == "kasam":
         return case.inputs * (2 * case.inputs + 3 * case.outputs) + case.outputs
     return case.inputs * (1 if case.model == "activation" else case.outputs)

@@ -16,11 +16,11 @@ class Settings:
     batch_size: int = 1024
     learning_rate: float = 0.001
     encoder_widths: tuple[int, ...] = (8, 16)
-    decoder_widths: tuple[int, ...] = (256,)
+    decoder_widths: tuple[int, ...] = (160,)
     grid_size: int = 5
     spline_order: int = 3
     output_gain: float | None = None
-    # The L1 norm is a sum over 200,000 edges: with a factor of 1 it outweighs the error.
+    # The L1 norm is a sum over 140,000 edges: with a factor of 1 it outweighs the error.
     mu: tuple[float, ...] = (0.01, 1.0, 0.01, 1.0)
     images: int | None = None  # the most to take from each split
     validation: bool = False

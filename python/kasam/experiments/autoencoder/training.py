@@ -27,6 +27,9 @@ class Trainer:
         self, model: KARA, images: Tensor, sparsity: float, settings: Settings, processes: Processes
     ) -> None:
         self.model, self.images = model.to(processes.device), images.to(processes.device)
+        for layer in model.encoder:
+            if isinstance(layer, nn.Conv2d):  # the baseline is much quicker so
+                layer.weight.data = layer.weight.to(memory_format=torch.channels_last).data
         self.sparsity, self.settings, self.processes = sparsity, settings, processes
         self.history: list[dict[str, float]] = []
         self.steps = len(self.batches())
