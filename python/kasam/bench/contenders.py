@@ -246,5 +246,9 @@ BASELINES = tuple(contender.name for contender in _USUAL if contender.role == "b
 QUICK = ("kasam", "dense-eager", "embedding-bag", "nn")
 CONTENDERS = {
     contender.name: contender
-    for contender in (*_USUAL, *map(_backend, ("cpu", "triton", "cuda", "torch")))
+    for contender in (
+        *_USUAL,
+        Contender("kasam-compiled", "context", _ours, _compiler_obstacle, compiled=True),
+        *map(_backend, ("cpu", "triton", "cuda", "torch")),
+    )
 }

@@ -104,7 +104,7 @@ def test_the_report_puts_the_worst_first():
     def outcome(number, baseline_seconds):
         trial = Trial(number, Case(1, 1, 1, 4), "training", 1, None)
         seconds = {"kasam": 1.0, "indexing": baseline_seconds}
-        return Outcome(trial, seconds, {}, {}, "indexing", None, None, 0.5, 0.25)
+        return Outcome(trial, seconds, {}, {}, "kasam", "indexing", None, None, 0.5, 0.25)
 
     outcomes = [outcome(0, 8.0), outcome(1, 0.5), outcome(2, 2.0)]
     assert [line.split()[0] for line in report.table(outcomes).splitlines()[1:]] == ["1", "2", "0"]

@@ -30,6 +30,7 @@ class Outcome:
     seconds: dict[str, float]
     skipped: dict[str, str]
     differences: dict[str, float]
+    ours: str
     baseline: str | None
     peak_bytes: int | None
     baseline_peak_bytes: int | None
@@ -38,7 +39,7 @@ class Outcome:
 
     @property
     def speedup(self) -> float | None:
-        return self.seconds[self.baseline] / self.seconds["kasam"] if self.baseline else None
+        return self.seconds[self.baseline] / self.seconds[self.ours] if self.baseline else None
 
 
 def measure(trial: Trial, device: torch.device, compile: bool, seconds: float) -> Outcome:
@@ -48,9 +49,12 @@ def measure(trial: Trial, device: torch.device, compile: bool, seconds: float) -
         cpu.set_instruction_set(trial.instruction_set)
     case, passes = trial.case, MODES[trial.mode].passes
     setting = Setting(case, device, compile, trial.mode, _MOST_SCRATCH)
-    entries, skipped, differences = line_up(setting, BASELINES)
+    # Eager transforms cost more than a small layer, whoever computes it.
+    ours = ["kasam", "kasam-compiled"][: 1 + (MODES[trial.mode].compiles == "step")]
+    entries, skipped, differences = line_up(setting, [*ours, *BASELINES])
     times = median_seconds({name: each.step for name, each in entries.items()}, device, seconds)
-    baseline = min(differences, key=times.__getitem__, default=None)
+    best = min(times.keys() & ours, key=times.__getitem__)
+    baseline = min(times.keys() & BASELINES, key=times.__getitem__, default=None)
     multiply_adds, touched = least_work(case)
     rate, bandwidth = _limits(
         device, trial.threads, trial.instruction_set, compute_dtype(case.dtype)
@@ -60,11 +64,12 @@ def measure(trial: Trial, device: torch.device, compile: bool, seconds: float) -
         times,
         skipped,
         differences,
+        best,
         baseline,
-        peak_bytes(entries["kasam"].step, device),
+        peak_bytes(entries[best].step, device),
         peak_bytes(entries[baseline].step, device) if baseline else None,
-        passes * multiply_adds / rate / times["kasam"],
-        passes * touched / bandwidth / times["kasam"],
+        passes * multiply_adds / rate / times[best],
+        passes * touched / bandwidth / times[best],
     )
 
 

@@ -24,7 +24,7 @@ def row(outcome: Outcome) -> tuple[str, ...]:
     return (
         str(trial.number),
         as_ratio(outcome.speedup),
-        as_time(outcome.seconds["kasam"]),
+        as_time(outcome.seconds[outcome.ours]),
         f"{outcome.share_of_peak:.0%}",
         f"{outcome.share_of_bandwidth:.0%}",
         as_memory(outcome.peak_bytes),
