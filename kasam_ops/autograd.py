@@ -70,7 +70,7 @@ class DualForward(Forward):
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Any) -> Tensor | None:
-        return derivatives.forward_tangent(ctx.call, (ctx.bounds, *ctx.saved_tensors), tangents[2:])
+        return derivatives.forward_tangent(ctx.call, (ctx.bounds, *ctx.saved_tensors), tangents[1:])
 
 
 class DualBackward(Backward):
@@ -89,7 +89,7 @@ class DualBackward(Backward):
     @staticmethod
     def jvp(ctx: Any, *tangents: Any) -> tuple[Tensor | None, ...]:
         tensors = (ctx.bounds, *ctx.saved_tensors)
-        found = derivatives.backward_tangents(ctx.call, ctx.wanted, tensors, tangents[3:])
+        found = derivatives.backward_tangents(ctx.call, ctx.wanted, tensors, tangents[2:])
         # Autograd wants a tangent for every result.
         return tuple(
             zero if each is None else each for each, zero in zip(found, ctx.zeros, strict=True)

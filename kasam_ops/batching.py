@@ -23,10 +23,10 @@ def forward(count: int, dims: Sequence[Any], tensors: Sequence[Any], call: Call)
     if all(dims[shared] is None for shared in (0, 3, 4, 5)):
         folded = _fold_all(tensors, dims, (None, 0, 0, None, None, None), count)
         y = kasam_ops.routing.forward(call, *folded)
-        return [(y.unflatten(0, (count, _rows(tensors[1], dims[1]))), 0)]
+        return [(y.unflatten(0, (count, _size(tensors[1], dims[1], 0))), 0)]
     folded = _fold_all(tensors, dims, _FORWARD_GROUP_AXES, count)
     y = kasam_ops.routing.forward(call.regrouped(call.spec.groups * count), *folded)
-    return [_unfold(y, 1, count)]
+    return [_unfold(y, 1, count, _size(tensors[3], dims[3], -1))]
 
 
 def backward(
@@ -45,7 +45,7 @@ def backward(
     if wanted.x:
         folded = _fold_all(tensors, dims, (None, 0, 0, None, None, 0), count)
         grad_x: Any = kasam_ops.routing.backward(call, ONLY_X, *folded)[0]
-        results[0] = grad_x.unflatten(0, (count, _rows(tensors[1], dims[1]))), 0
+        results[0] = grad_x.unflatten(0, (count, _size(tensors[1], dims[1], 0))), 0
     return results
 
 
@@ -56,14 +56,16 @@ def _backward_by_groups(
     gradients = kasam_ops.routing.backward(
         call.regrouped(call.spec.groups * count), wanted, *folded
     )
+    sizes = [_size(tensors[1], dims[1], 1), *[_size(tensors[3], dims[3], -1)] * 3]
     return [
-        None if gradient is None else _unfold(gradient, axis, count)
-        for gradient, axis in zip(gradients, _GRADIENT_GROUP_AXES, strict=True)
+        None if gradient is None else _unfold(gradient, axis, count, size)
+        for gradient, axis, size in zip(gradients, _GRADIENT_GROUP_AXES, sizes, strict=True)
     ]
 
 
-def _rows(x: Tensor, dim: int | None) -> int:
-    return x.shape[1 if dim == 0 else 0]
+def _size(tensor: Tensor, dim: int | None, axis: int) -> int:
+    """An instance's length along `axis`. There may be no instances to divide a result by."""
+    return [size for index, size in enumerate(tensor.shape) if index != dim][axis]
 
 
 def _fold_all(
@@ -81,6 +83,6 @@ def _fold_all(
     return folded
 
 
-def _unfold(tensor: Tensor, axis: int, count: int) -> tuple[Tensor, int]:
+def _unfold(tensor: Tensor, axis: int, count: int, size: int) -> tuple[Tensor, int]:
     axis %= tensor.dim()
-    return tensor.unflatten(axis, (count, tensor.shape[axis] // count)), axis
+    return tensor.unflatten(axis, (count, size)), axis

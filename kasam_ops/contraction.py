@@ -98,8 +98,6 @@ def _contract(
     check_tensor("x", x)
     dtype = output_dtype(x, {"weight": weight, "base_weight": base, "bias": bias})
     check_shapes(spec, bounds, x, weight, base, bias)
-    if bounds is not None and bounds.requires_grad and torch.is_grad_enabled():
-        raise ValueError("the grid gets no gradient, but it requires one: detach it")
     if spec.sparse:
         sparse.refuse_under_ddp(weight)
     call = Call(spec, derivative, choice.name, dtype)

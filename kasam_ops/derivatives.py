@@ -69,10 +69,10 @@ def of_backward(
 
 
 def forward_tangent(call: Call, tensors: Sequence[Any], tangents: Sequence[Maybe]) -> Maybe:
-    """y's tangent, from those of (x, scale, weight, base, bias); `tensors` starts with bounds."""
+    """y's tangent, from those of (bounds, x, scale, weight, base, bias)."""
     forward = kasam_ops.routing.forward
     bounds, x, scale, weight, base = tensors[:5]
-    of_x, of_scale, of_weight, of_base, of_bias = tangents
+    of_x, of_scale, of_weight, of_base, of_bias = _usable(tangents, (*tensors[:5], weight))
     total = None
     if of_x is not None:
         total = forward(call.differentiated(), bounds, x, _times(of_x, scale), weight, base, None)
@@ -87,10 +87,10 @@ def forward_tangent(call: Call, tensors: Sequence[Any], tangents: Sequence[Maybe
 def backward_tangents(
     call: Call, wanted: Wanted, tensors: Sequence[Any], tangents: Sequence[Maybe]
 ) -> tuple[Maybe, ...]:
-    """The gradients' tangents, from those of (x, scale, weight, base, grad)."""
+    """The gradients' tangents, from those of (bounds, x, scale, weight, base, grad)."""
     backward = kasam_ops.routing.backward
     bounds, x, scale, weight, base, grad = tensors
-    of_x, of_scale, of_weight, of_base, of_grad = tangents
+    of_x, of_scale, of_weight, of_base, of_grad = _usable(tangents, tensors)
     terms: list[Sequence[Maybe]] = [(None,) * 4]
     if of_grad is not None:
         terms.append(backward(call, wanted, bounds, x, scale, weight, base, of_grad))
@@ -105,6 +105,19 @@ def backward_tangents(
         of_weight = _as_weight(of_weight, weight)
         terms.append(backward(call, ONLY_X, bounds, x, None, of_weight, of_base, grad))
     return tuple(functools.reduce(_add, each) for each in zip(*terms, strict=True))
+
+
+def _usable(tangents: Sequence[Maybe], tensors: Sequence[Any]) -> list[Maybe]:
+    """The tangents after the bounds', as a kernel can read them. PyTorch checks only the shape."""
+    if tangents[0] is not None:
+        raise ValueError("the grid gets no derivative, but it has a tangent: detach it")
+    pairs = zip(tangents[1:], tensors[1:], strict=True)
+    return [
+        tangent
+        if tangent is None or (tangent.dtype, tangent.device) == (like.dtype, like.device)
+        else tangent.to(like.device, like.dtype)
+        for tangent, like in pairs
+    ]
 
 
 def _as_weight(change: Maybe, weight: Tensor) -> Tensor:

@@ -71,11 +71,13 @@ def _run_backward(*arguments: Any) -> tuple[Tensor, ...]:
     return _all_tensors(kernels.backward(call, wanted, *arguments[:_TENSOR_COUNT]), arguments[1])
 
 
-def _transform_forward(*arguments: Any) -> Any:
-    return _reroute(kasam_ops.routing.forward, _read_call(arguments), *arguments[:_TENSOR_COUNT])
+def _rerouted_forward(*arguments: Any) -> Tensor:
+    call = _read_call(arguments)
+    y: Tensor = _reroute(kasam_ops.routing.forward, call, *arguments[:_TENSOR_COUNT])
+    return y
 
 
-def _transform_backward(*arguments: Any) -> tuple[Tensor, ...]:
+def _rerouted_backward(*arguments: Any) -> tuple[Tensor, ...]:
     head = _read_call(arguments), Wanted(*arguments[-1])
     gradients = _reroute(kasam_ops.routing.backward, *head, *arguments[:_TENSOR_COUNT])
     return _all_tensors(gradients, arguments[1])
@@ -106,6 +108,8 @@ def _fake_backward(*arguments: Any) -> tuple[Tensor, ...]:
 
 def _differentiable_forward(*arguments: Any) -> Tensor:
     tensors = arguments[:_TENSOR_COUNT]
+    if kasam_ops.routing.has_tangents(tensors):  # given to a graph that was traced without them
+        return _rerouted_forward(*arguments)
     recording = autograd.is_recording(tensors)
     if not recording and are_plain(tensors):  # as in a compiled graph
         return _run_forward(*arguments)
@@ -118,6 +122,8 @@ def _differentiable_forward(*arguments: Any) -> Tensor:
 
 def _differentiable_backward(*arguments: Any) -> tuple[Tensor, ...]:
     tensors, wanted = arguments[:_TENSOR_COUNT], Wanted(*arguments[-1])
+    if kasam_ops.routing.has_tangents(tensors):
+        return _rerouted_backward(*arguments)
     recording = autograd.is_recording(tensors)
     if not recording and are_plain(tensors):
         return _run_backward(*arguments)
@@ -129,12 +135,12 @@ def _differentiable_backward(*arguments: Any) -> tuple[Tensor, ...]:
     return _all_tensors(autograd.record_backward(done, wanted, *tensors), tensors[1])
 
 
-for _name, _run, _fake, _differentiable, _transform in (
-    ("forward", _run_forward, _fake_forward, _differentiable_forward, _transform_forward),
-    ("backward", _run_backward, _fake_backward, _differentiable_backward, _transform_backward),
+for _name, _run, _fake, _differentiable, _rerouted in (
+    ("forward", _run_forward, _fake_forward, _differentiable_forward, _rerouted_forward),
+    ("backward", _run_backward, _fake_backward, _differentiable_backward, _rerouted_backward),
 ):
     _library.impl(_name, _run, "CompositeExplicitAutograd")
     torch.library.register_fake(f"kasam::{_name}", _fake, lib=_library)
     # `register_autograd` would cost more than a small kernel, even with nothing to record.
     _library.impl(_name, _differentiable, "Autograd")
-    _library.impl(_name, _transform, BEFORE_TRANSFORMS)
+    _library.impl(_name, _rerouted, BEFORE_TRANSFORMS)

@@ -4,7 +4,7 @@ No one mechanism serves everywhere. A registered op costs tens of microseconds a
 forward mode; a plain Function is quick, but neither `torch.func` nor the compiler takes it.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -42,17 +42,24 @@ def choose_route(tensors: tuple[Tensor | None, ...]) -> Route:
     if internals.is_transforming():
         return TRANSFORM if internals.transforms_can_run_fused() else STOCK_OPS
     plain = not compiling and internals.are_plain(tensors)
-    if (internals.is_forward_mode() or library.in_graph.get()) and any(
-        map(internals.may_be_dual, tensors)
-    ):
+    if has_tangents(tensors):
         return DUAL if plain else STOCK_OPS
     if not plain:
         return REGISTERED_OP
     return AUTOGRAD if autograd.is_recording(tensors) else KERNEL
 
 
+def has_tangents(tensors: Sequence[Tensor | None]) -> bool:
+    """Whether a call on these tensors has to pass a dual tensor's tangent on."""
+    is_open = internals.is_forward_mode() or library.in_graph.get()
+    return is_open and any(map(internals.may_be_dual, tensors))
+
+
 def forward(call: Call, *tensors: Any) -> Tensor:
     """The differentiable form of `kernels.forward`, with the same arguments."""
+    # Checked here, where each transform's level passes: `vmap` hides `requires_grad`.
+    if tensors[0] is not None and tensors[0].requires_grad and torch.is_grad_enabled():
+        raise ValueError("the grid gets no gradient, but it requires one: detach it")
     if call.backend == "reference":
         return dense.evaluate(call, *tensors)
     if call.spec.sparse and not tensors[3].is_leaf:

@@ -12,6 +12,7 @@ from torch.autograd.forward_ad import make_dual
 
 import kasam_ops  # routing imports this module, so it is looked up at call time
 from kasam_ops import autograd, batching, derivatives
+from kasam_ops.backends import portable
 from kasam_ops.spec import Call, Gradients, Wanted
 from kasam_ops.torch_internals import Transform, tangent_of
 
@@ -25,6 +26,7 @@ class _Rules(NamedTuple):
     batched: Callable[..., list[batching.Batched]]
     tangents: Callable[..., Tensors]
     record: Callable[..., Tensors]
+    stock: Callable[..., Tensors]
 
 
 _FORWARD = _Rules(
@@ -32,12 +34,14 @@ _FORWARD = _Rules(
     batching.forward,
     lambda tensors, tangents, call: [derivatives.forward_tangent(call, tensors, tangents)],
     autograd.record_forward,
+    lambda tensors, call: [portable.evaluate(call, *tensors)],
 )
 _BACKWARD = _Rules(
     lambda tensors, call, wanted: kasam_ops.routing.backward(call, wanted, *tensors),
     batching.backward,
     lambda tensors, tangents, *head: derivatives.backward_tangents(*head, tensors, tangents),
     autograd.record_backward,
+    lambda tensors, *head: portable.gradients(*head, *tensors),
 )
 
 
@@ -70,6 +74,8 @@ def _vmap(transform: Transform, rules: _Rules, tensors: Tensors, head: Sequence[
 
 def _grad(transform: Transform, rules: _Rules, tensors: Tensors, head: Sequence[Any]) -> Tensors:
     tensors = _each(transform.lift, tensors)
+    if kasam_ops.routing.has_tangents(tensors):  # made inside this `grad`: unwrapping drops them
+        return rules.stock(tensors, *head)
     inner = _each(transform.unwrap, tensors)
     with transform:
         results = rules.run(inner, *head)
@@ -81,7 +87,7 @@ def _grad(transform: Transform, rules: _Rules, tensors: Tensors, head: Sequence[
 
 def _jvp(transform: Transform, rules: _Rules, tensors: Tensors, head: Sequence[Any]) -> Tensors:
     tensors = _each(transform.lift, tensors)
-    tangents = _each(transform.unwrap, _each(tangent_of, tensors[1:]))
+    tangents = _each(transform.unwrap, _each(tangent_of, tensors))
     inner = _each(transform.unwrap, tensors)
     with transform:
         results = rules.run(inner, *head)

@@ -4,8 +4,9 @@ import pytest
 import torch
 from torch import func
 from torch.autograd import forward_ad, functional
+from torch.fx.experimental.proxy_tensor import make_fx
 
-from kasam_ops import kernels, routing, use_backend
+from kasam_ops import kernels, routing, spline_linear, use_backend
 from public_layers import assert_close, for_every_layer, loss_of, reference_results
 
 
@@ -254,3 +255,69 @@ def test_a_gradient_by_the_grid_is_refused_and_not_zero(layer):
         assert torch.equal(module(x), expected)
     with pytest.raises(ValueError, match="grid gets no gradient"):
         module(x)
+
+
+def operands():
+    return torch.rand(4, 2, dtype=torch.float64), torch.randn(2, 7, 3, dtype=torch.float64)
+
+
+def dual_tangent(function, primals, tangents):
+    with forward_ad.dual_level():
+        y = function(*map(forward_ad.make_dual, primals, tangents))
+        return forward_ad.unpack_dual(y).tangent
+
+
+def jvp_tangent(function, primals, tangents):
+    return func.jvp(function, primals, tangents)[1]
+
+
+def test_the_grid_is_refused_a_tangent_and_a_gradient_behind_vmap():
+    x, weight = operands()
+    ends = torch.ones(2, dtype=x.dtype)
+
+    def total(hi):
+        return spline_linear(x, weight, grid_range=(-1, hi)).sum()
+
+    for tangent in (dual_tangent, jvp_tangent):
+        with pytest.raises(ValueError, match="grid gets no derivative"):
+            tangent(total, (ends,), (ends,))
+    with pytest.raises(ValueError, match="grid gets no gradient"):
+        func.grad(lambda each: func.vmap(total)(each).sum())(ends[None])
+
+
+@pytest.mark.parametrize("tangent", [dual_tangent, jvp_tangent])
+@pytest.mark.parametrize("dtypes", [(torch.float64, torch.float32), (torch.float32, torch.float64)])
+def test_a_tangent_may_have_another_dtype(tangent, dtypes):
+    primals, given = (tuple(each.to(dtype) for each in operands()) for dtype in dtypes)
+    cast = tuple(each.to(dtypes[0]) for each in given)
+    for function in (spline_linear, func.grad(lambda *each: spline_linear(*each).sum(), 1)):
+        assert_close(tangent(function, primals, given), tangent(function, primals, cast), dtypes[0])
+
+
+def test_dual_tensors_made_inside_grad():
+    def loss(x, weight, move):
+        return loss_of(dual_tangent(lambda x: spline_linear(x, weight), (x,), (move,)))
+
+    arguments = (*operands(), operands()[0])
+    with use_backend("reference"):
+        expected = func.grad(loss, (0, 1, 2))(*arguments)
+    assert_close(func.grad(loss, (0, 1, 2))(*arguments), expected)
+
+
+def test_dual_tensors_through_a_graph_traced_without_them():
+    def slopes(x, weight):
+        y = spline_linear(x, weight)
+        return torch.autograd.grad(y, x, y, create_graph=True)[0]
+
+    primals, tangents = [each.requires_grad_() for each in operands()], operands()
+    with use_backend("reference"):
+        expected = dual_tangent(slopes, primals, tangents)
+    assert_close(dual_tangent(make_fx(slopes)(*primals), primals, tangents), expected)
+
+
+def test_vmap_over_no_instances():
+    x, weight = operands()
+    gradients = func.grad(lambda x, weight: spline_linear(x, weight).sum(), (0, 1))
+    found = func.vmap(gradients, (0, None))(x[:0], weight)
+    assert [each.shape for each in found] == [(0, 2), (0, 2, 7, 3)]
+    assert func.vmap(spline_linear, (None, 0))(x, weight[None][:0]).shape == (0, 4, 3)
