@@ -89,6 +89,14 @@ def test_it_learns_and_gives_the_tables_the_figures_and_the_times(arguments, tmp
 
 
 @pytest.mark.usefixtures("no_figures")
+def test_a_command_that_times_nothing_keeps_the_earlier_times(arguments):
+    assert main(arguments("--epochs 1 --baseline eager")) == 0
+    times = report()["epoch_seconds"]
+    assert main(arguments("--epochs 1")) == 0
+    assert report()["epoch_seconds"] == times
+
+
+@pytest.mark.usefixtures("no_figures")
 def test_cells_add_up_and_none_is_trained_twice(arguments, epochs_run, capsys):
     assert main(arguments("--encoder conv --decoder linear --latent 5")) == 0
     assert "Table" not in capsys.readouterr().out

@@ -78,7 +78,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "seed": {"type": int},
     }
     for name, keywords in kinds.items():
-        text = f"(default: {_spell(getattr(Settings, name), ' ')})"
+        default = getattr(Settings, name)
+        text = f"(default: {'set by the model' if default is None else _spell(default, ' ')})"
         add(f"--{name.replace('_', '-')}", help=text, **keywords)
 
 
@@ -103,6 +104,8 @@ def run(args: argparse.Namespace) -> int:
         "environment": environment.versions() | environment.hardware(processes.device),
         "cells": [record | {"published": PUBLISHED.get(cell)} for cell, record in results.items()],
     }
+    if "epoch_seconds" in folder.store:  # from an earlier command
+        report["epoch_seconds"] = folder.store["epoch_seconds"]
     write_json(path / "results.json", report, indent=1)
     # Each data set's default model, or failing that the first one asked for.
     shown = {cell.dataset: cell for cell in reversed([*cells, *results])}
@@ -128,6 +131,7 @@ def run(args: argparse.Namespace) -> int:
         )
         ours, theirs = seconds["kasam"], seconds["dense"]
         report["epoch_seconds"] = {"cell": timed._asdict(), "baseline": baseline, **seconds}
+        folder.store["epoch_seconds"] = report["epoch_seconds"]
         write_json(path / "results.json", report, indent=1)
         print(f"\nTime per epoch of {timed.name} on {device}, threads: {torch.get_num_threads()}")
         print(f"kasam {ours:.2f} s, dense {baseline} {theirs:.2f} s ({theirs / ours:.1f}x)")
