@@ -185,11 +185,22 @@ static inline void expect_arguments(Py_ssize_t count, Py_ssize_t expected) {
   if (count != expected) throw std::invalid_argument("wrong number of arguments");
 }
 
+// Saved-tensor hooks can change a dtype after the checks, and the kernels would read past the end.
+static inline void expect_one_precision(const Problem& problem) {
+  const View* views[] = {&problem.scale, &problem.y, &problem.weight, &problem.base, &problem.bias};
+  for (const View* view : views) {
+    if (view->data && (view->dtype == DType::kFloat64) != (problem.x.dtype == DType::kFloat64)) {
+      throw std::invalid_argument("a spline kernel got float64 mixed with another dtype");
+    }
+  }
+}
+
 static inline Problem read_forward(PyObject* const* args) {
   Problem problem;
   const int axes = read_operands(args, problem);
   read_bias(args[6], problem.bias);
   read_signal(args[7], axes, problem.y);
+  expect_one_precision(problem);
   return problem;
 }
 
@@ -201,6 +212,7 @@ static inline Problem read_backward(PyObject* const* args) {
   read_weight(args[8], axes, problem.grad_weight);
   read_base(args[9], axes, problem.grad_base);
   read_bias(args[10], problem.grad_bias);
+  expect_one_precision(problem);
   return problem;
 }
 

@@ -1,6 +1,6 @@
 """The autograd Functions. They are of the old kind, without `setup_context`, which is quicker."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -118,7 +118,8 @@ class _RecordedBackward(SingleLevelFunction):
         return tuple(results)
 
 
-record_forward, record_backward = _RecordedForward.apply, _RecordedBackward.apply
+record_forward: Callable[..., Any] = _RecordedForward.apply  # type: ignore[attr-defined]
+record_backward: Callable[..., Any] = _RecordedBackward.apply  # type: ignore[attr-defined]
 
 
 def is_recording(tensors: Sequence[Tensor | None]) -> bool:

@@ -39,7 +39,9 @@ _FORWARD = _Rules(
 _BACKWARD = _Rules(
     lambda tensors, call, wanted: kasam_ops.routing.backward(call, wanted, *tensors),
     batching.backward,
-    lambda tensors, tangents, *head: derivatives.backward_tangents(*head, tensors, tangents),
+    lambda tensors, tangents, call, wanted: derivatives.backward_tangents(
+        call, wanted, tensors, tangents
+    ),
     autograd.record_backward,
     lambda tensors, *head: portable.gradients(*head, *tensors),
 )

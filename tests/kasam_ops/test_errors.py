@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from kasam_ops import reference, spline_activation, spline_basis, spline_conv, spline_linear
+from kasam_ops.backends import cpu
 
 ones = torch.ones
 INVALID_RANGE = "grid_range must be finite with lo < hi, got"
@@ -142,3 +143,15 @@ def test_convolution(change, error, message):
 def test_basis(change, error, message):
     for function in (spline_basis, reference.dense_basis):
         assert_refuses(function, VALID[function] | change, error, message)
+
+
+@pytest.mark.skipif(not cpu.instruction_sets(), reason="the C++ kernels are not built")
+def test_a_hook_that_changes_a_saved_dtype_cannot_reach_a_kernel():
+    x = torch.rand(3, 2, dtype=torch.float64, requires_grad=True)
+    weight = torch.rand(2, 8, 4, dtype=torch.float64)
+    with torch.autograd.graph.saved_tensors_hooks(
+        lambda saved: saved.float() if saved.dim() == 3 else saved, lambda packed: packed
+    ):
+        y = spline_linear(x, weight)
+    with pytest.raises(RuntimeError, match="float64 mixed with another dtype"):
+        y.sum().backward()

@@ -92,7 +92,7 @@ class EmbeddingBag(nn.Module):
     def __init__(self, layer: SplineLayer, compiled: bool, sparse: bool) -> None:
         super().__init__()
         table = layer.spline_weight.detach().flatten(0, 1).clone()
-        self.bag = nn.EmbeddingBag(*table.shape, mode="sum", sparse=sparse, _weight=table)
+        self.bag = nn.EmbeddingBag.from_pretrained(table, freeze=False, sparse=sparse)
         self.taps = Taps(layer)
         if compiled:
             self.taps.compile(dynamic=False)

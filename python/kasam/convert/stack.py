@@ -125,6 +125,7 @@ def _layer(
     layer.spline_weight.copy_(weight)
     for parameter, values in ((layer.base_weight, source.base_weight), (layer.bias, source.bias)):
         if parameter is not None:
+            assert values is not None
             parameter.copy_(values)
     layer.set_edge_mask(source.edge_mask)
     return layer

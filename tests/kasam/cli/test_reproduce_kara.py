@@ -188,12 +188,15 @@ def test_a_folder_refuses_what_does_not_belong_in_it(arguments, tmp_path, capsys
     before = report()
     damaged = tmp_path / "out" / "cells" / f"{Cell(latent=8).name}.checkpoint.pt"
     damaged.write_bytes(damaged.with_name(f"{DEFAULT}.model.pt").read_bytes()[:5000])
+    foreign = damaged.with_name(f"{Cell(latent=7).name}.checkpoint.pt")
+    torch.save({"history": [], "model": {}}, foreign)
     for options, message in {
         "--epochs 4": "epochs 3, not 4",
         "--validation": "validation False, not True",
         "--mnist clothes": "other mnist images than those in clothes",
         "--fashion-mnist digits": "given for fashion-mnist, but has mnist's images",
         "--latent 8": f"{damaged.name} is damaged",
+        "--latent 7": f"{foreign.name} is damaged",
     }.items():
         assert main(arguments(options)) == 2
         assert message in capsys.readouterr().err

@@ -86,7 +86,7 @@ def _shape(rng: random.Random, model: str, convolves: bool, order: int) -> dict[
     if model == "activation":
         shape["outputs"] = shape["inputs"]
     if model == "kara":
-        size = (_between(rng, 4, 64), _between(rng, 4, 64))
+        size: tuple[int, ...] = (_between(rng, 4, 64), _between(rng, 4, 64))
         # Batch normalisation needs a few images.
         shape |= {"batch": _between(rng, 8, 4096), "inputs": rng.choice((1, 3)), "size": size}
         shape["outputs"] = _between(rng, 2, 64)

@@ -9,8 +9,19 @@ from kasam.bench.report import as_memory, as_ratio, as_time
 from kasam.bench.sweep.measure import Outcome
 from kasam.table import format_table
 
-_TITLES = ("trial", "speed-up", "kasam", "of peak", "of bandwidth", "memory", "baseline's")
-_TITLES += ("baseline", "threads", "mode", "case")
+_TITLES = (
+    "trial",
+    "speed-up",
+    "kasam",
+    "of peak",
+    "of bandwidth",
+    "memory",
+    "baseline's",
+    "baseline",
+    "threads",
+    "mode",
+    "case",
+)
 
 
 def as_json(outcome: Outcome) -> dict[str, Any]:

@@ -79,8 +79,11 @@ class Folder:
             try:
                 return torch.load(file, "cpu", weights_only=True)
             except (RuntimeError, OSError, EOFError, KeyError, IndexError, pickle.UnpicklingError):
-                files = self.store.folder / f"{cell.name}.*"
-                raise ValueError(f"{path} is damaged; delete {files} to train it again") from None
+                raise self.damaged(cell, kind) from None
+
+    def damaged(self, cell: Cell, kind: str) -> ValueError:
+        files = self.store.folder / f"{cell.name}.*"
+        return ValueError(f"{self._path(cell, kind)} is damaged; delete {files} to train it again")
 
     def checkpoint(self, cell: Cell) -> dict[str, Any] | None:
         for leftover in self.store.folder.glob(f".{cell.name}.*.partial"):  # from a killed run
@@ -127,7 +130,10 @@ def _train(folder: Folder, cell: Cell, splits: Splits, processes: Processes, pla
     model = _new_model(cell, splits, settings)
     trainer = Trainer(model, splits[0].images, cell.sparsity, settings, processes)
     if state := processes.from_first(functools.partial(folder.checkpoint, cell)):
-        trainer.load_state_dict(state)
+        try:
+            trainer.load_state_dict(state)
+        except (RuntimeError, KeyError):
+            raise folder.damaged(cell, "checkpoint") from None
     total, done = settings.epochs * trainer.steps, len(trainer.history) * trainer.steps
     title = f"{place} {cell.name}"
     with tqdm(desc=title, total=total, initial=done, unit="step", disable=not first) as bar:
