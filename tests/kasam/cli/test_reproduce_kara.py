@@ -16,6 +16,7 @@ from kasam.experiments.autoencoder.training import Trainer
 from launching import child_environment, torchrun
 
 SMALL = "--encoder-widths 4 --decoder-widths 16 --batch-size 43 --epochs 3 --learning-rate 0.03"
+SMALL += " --output-gain 2"  # the default suits a far lower learning rate
 DEFAULT = Cell().name
 
 # Dies as the second checkpoint is half written.

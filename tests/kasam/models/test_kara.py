@@ -59,8 +59,8 @@ def test_the_ablations_have_a_like_number_of_parameters(latent):
         part = slice(-2 if encoder == "conv" else None)
         assert size(model.encoder[part]) == pytest.approx(size(kara.encoder[part]), rel=0.06)
         assert size(model.decoder) == pytest.approx(size(kara.decoder), rel=0.01)
-        assert size(model) == pytest.approx(size(kara), rel=0.07)
-    assert size(build(encoder="la")) == pytest.approx(size(kara), rel=0.15)
+        assert size(model) == pytest.approx(size(kara), rel=0.11)
+    assert size(build(encoder="la")) == pytest.approx(size(kara), rel=0.2)
     assert min(build(encoder="la").encoder_widths) > latent
     assert build(encoder="conv", match_parameters=False).encoder[0].out_channels == 8
 

@@ -44,7 +44,7 @@ def chosen(machine, case):
     for spy in machine.values():
         spy.reset_mock()
     x, upstream = case.tensors(CPU)
-    case.layer(CPU)(x).backward(upstream)
+    case.module(CPU)(x).backward(upstream)
     passes = ("forward", "backward")
     return [name for each in passes for name, spy in machine.items() if getattr(spy, each).called]
 
