@@ -18,7 +18,7 @@ def pytest_addoption(parser):
 
 
 def pytest_generate_tests(metafunc):
-    if "case" not in metafunc.fixturenames:
+    if "name" not in metafunc.fixturenames:
         return
     option = metafunc.config.getoption
     on_gpu = option("device").type == "cuda"
