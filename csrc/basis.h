@@ -4,6 +4,10 @@
 
 #include "problem.h"
 
+#if defined(__AVX__) && !defined(__CUDACC__)
+#include <immintrin.h>
+#endif
+
 #ifdef __CUDACC__
 #define KASAM_INLINE static __host__ __device__ __forceinline__
 #define KASAM_UNROLL _Pragma("unroll")
@@ -29,6 +33,10 @@ KASAM_INLINE V clamp(V value, V lo, V hi) {
 // For magnitudes below 2^22 in float and 2^51 in double: adding `big` rounds to a whole number.
 template <class S, class V>
 KASAM_INLINE V floor_small(V value) {
+#if defined(__AVX__) && !defined(__CUDACC__)
+  if constexpr (sizeof(V) == 32 && sizeof(S) == 4) return _mm256_floor_ps(value);
+  if constexpr (sizeof(V) == 32 && sizeof(S) == 8) return _mm256_floor_pd(value);
+#endif
   const S big = sizeof(S) == 4 ? S(0x1.8p23) : S(0x1.8p52);
   const V nearest = (value + big) - big;
   return nearest - (nearest > value ? splat<V>(S(1)) : V{});

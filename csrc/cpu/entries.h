@@ -64,6 +64,19 @@ struct Entries {
     return cells[uint64_t(row) / kLanes * cells_stride + unit * kLanes + uint64_t(row) % kLanes];
   }
 
+  // From the least to the greatest cell of a unit's first `rows`.
+  Range cells_in_use(int64_t rows, int64_t unit) const {
+    const int32_t* from = cells + unit * kLanes;
+    Indices least = *from + Indices{}, most = least, lanes = {};
+    for (int lane = 0; lane < kLanes; ++lane) lanes[lane] = lane;
+    for (auto left = int32_t(rows); left > 0; left -= kLanes, from += cells_stride) {
+      const Indices found = lanes < left ? load<Indices>(from) : least;
+      least = found < least ? found : least, most = found > most ? found : most;
+    }
+    const auto lesser = [](auto a, auto b) KASAM_LAMBDA { return a < b ? a : b; };
+    return {fold_lanes(least, lesser), 1 - fold_lanes(-most, lesser)};
+  }
+
   // Fills in the block from `x` and `scale`, whose data may be null.
   void locate(const Problem& problem, Range channels, Tile x, Tile scale, int64_t rows) const {
     for (int64_t at = 0; at < channels.size(); ++at) {
@@ -95,16 +108,17 @@ struct Entries {
     const Locator locator(problem, channel, level, derivative);
     const Vec gain = splat<Vec>(locator.gain(derivative));
     const int32_t first = reach_of(problem, level).first;
-    for (int64_t row = 0; row < rows; row += kLanes) {
-      const Position<Vec> at = locator(load(x + row));
-      Vec bases[Order + 1];
-      basis_values<Real, Order, Steps>(at, derivative, problem.extrapolation,
-                                       scale ? gain * load(scale + row) : gain, bases);
-      store(cells_out, cell_of(at) - first);
-      KASAM_UNROLL
-      for (int tap = 0; tap <= Steps; ++tap) store(out + tap * kLanes, bases[tap]);
-      cells_out += cells_stride, out += values_stride;
-    }
+    locator.for_located(
+        x, rows, first,
+        [&](int64_t row, const Position<Vec>& at, const int32_t* cells) KASAM_LAMBDA {
+          Vec bases[Order + 1];
+          basis_values<Real, Order, Steps>(at, derivative, problem.extrapolation,
+                                           scale ? gain * load(scale + row) : gain, bases);
+          store(cells_out, load<Indices>(cells));
+          KASAM_UNROLL
+          for (int tap = 0; tap <= Steps; ++tap) store(out + tap * kLanes, bases[tap]);
+          cells_out += cells_stride, out += values_stride;
+        });
   }
 };
 

@@ -1,6 +1,6 @@
 // The wide path's inner loops that take rows in their own order. Lanes run over a tile's columns.
 //
-// `Usual` fixes the entries' form as one level and a base term, which saves a sixth of the time.
+// `OneLevel` promises that there is one level, which saves a sixth of the time.
 #pragma once
 
 #include "slab.h"
@@ -10,7 +10,7 @@ namespace {
 
 // y[r] = the sum of row `rows.begin + r`'s entries times their slab rows, plus
 // start[r * start_stride] unless `start` is null.
-template <int Vectors, int Taps, bool Usual>
+template <int Vectors, int Taps, bool OneLevel>
 __attribute__((noinline)) void forward_tile(const Entries& entries, const Slab& slab,
                                             int64_t features, Range rows, const Real* start,
                                             int64_t start_stride, Real* y) {
@@ -21,8 +21,8 @@ __attribute__((noinline)) void forward_tile(const Entries& entries, const Slab& 
                                          : kFit >= 2               ? 2
                                                                    : 1);
   constexpr int kStride = Vectors * kLanes;
-  const int levels = Usual ? 1 : entries.levels;
-  const bool has_base = Usual || entries.has_base;
+  const int levels = OneLevel ? 1 : entries.levels;
+  const bool has_base = entries.has_base;
   const int64_t feature_stride = slab.feature_rows * kStride;
   const int32_t* all_starts = slab.starts(entries);
 
@@ -51,7 +51,7 @@ __attribute__((noinline)) void forward_tile(const Entries& entries, const Slab& 
         base += kStride;
       }
       for (int level = 0; level < levels; ++level, starts += kLanes, values += Taps * kLanes) {
-        const Real* unit = Usual ? weights : weights + int64_t(slab.level_rows[level]) * kStride;
+        const Real* unit = OneLevel ? weights : weights + int64_t(slab.level_rows[level]) * kStride;
         const Real* windows[kRows];
         KASAM_UNROLL
         for (int r = 0; r < kRows; ++r) windows[r] = unit + int64_t(starts[r]) * kStride;
@@ -72,7 +72,7 @@ __attribute__((noinline)) void forward_tile(const Entries& entries, const Slab& 
   }
 }
 
-// Calls body(vectors, taps, usual) with the template arguments that fit a tile and its entries.
+// Calls body(vectors, taps, one_level) with the template arguments that fit a tile and its entries.
 template <class Body>
 KASAM_INLINE void with_form(const ColumnTile& tile, const Entries& entries, Body body) {
   with_constant<1, kTileVectors>(tile.vectors, [&](auto vectors) KASAM_LAMBDA {
@@ -80,7 +80,7 @@ KASAM_INLINE void with_form(const ColumnTile& tile, const Entries& entries, Body
       // Whole tiles and cubic splines are worth a build of their own.
       constexpr int kVectors = decltype(vectors)::value, kTaps = decltype(taps)::value;
       if constexpr (kVectors == kTileVectors || kTaps == 3 || kTaps == 4) {
-        if (entries.levels == 1 && entries.has_base) return body(vectors, taps, std::true_type{});
+        if (entries.levels == 1) return body(vectors, taps, std::true_type{});
       }
       body(vectors, taps, std::false_type{});
     });
@@ -91,13 +91,13 @@ constexpr int kMostBlockFeatures = 64;
 
 // out[feature][row] += the sum of the entry's values times the dots of their slab rows with
 // grad[row].
-template <int Vectors, int Taps, bool Usual>
+template <int Vectors, int Taps, bool OneLevel>
 __attribute__((noinline)) void input_gradient_tile(const Entries& entries, const Slab& slab,
                                                    int64_t features, int64_t rows, const Real* grad,
                                                    Tile out) {
   constexpr int kStride = Vectors * kLanes;
-  const int levels = Usual ? 1 : entries.levels;
-  const bool has_base = Usual || entries.has_base;
+  const int levels = OneLevel ? 1 : entries.levels;
+  const bool has_base = entries.has_base;
   const int64_t feature_stride = slab.feature_rows * kStride;
   const int32_t* all_starts = slab.starts(entries);
   Vec partial[kMostBlockFeatures][kLanes];
@@ -123,7 +123,7 @@ __attribute__((noinline)) void input_gradient_tile(const Entries& entries, const
         if (has_base) sum = values[levels * Taps * kLanes] * dot(base), base += kStride;
         for (int level = 0; level < levels; ++level, starts += kLanes, values += Taps * kLanes) {
           const Real* window =
-              weights + int64_t((Usual ? 0 : slab.level_rows[level]) + *starts) * kStride;
+              weights + int64_t((OneLevel ? 0 : slab.level_rows[level]) + *starts) * kStride;
           KASAM_UNROLL
           for (int tap = 0; tap < Taps; ++tap)
             sum += values[tap * kLanes] * dot(window + tap * kStride);

@@ -31,6 +31,11 @@ struct NarrowUnit {
   const Real *x, *scale;
   Tile table;  // the level's reach, with each output's rows contiguous
   Tile y;      // the sums, or the upstream gradient
+
+  template <class... Bodies>
+  KASAM_LAMBDA void for_located(Bodies... bodies) const {
+    locator.for_located(x, rows, reach.first, bodies...);
+  }
 };
 
 template <int Order>
@@ -48,27 +53,6 @@ KASAM_INLINE Vec window_dot(const Real* table, const int32_t* cells, const Vec* 
   return sum;
 }
 
-// Calls body(row, position, cells) for each vector of rows. Locating runs well ahead of the loads
-// that depend on it, which lets the two overlap.
-template <class Body>
-KASAM_INLINE void for_located(const NarrowUnit& unit, Body body) {
-  constexpr int kBatch = 16;
-  const Locator locator = unit.locator;
-  const int32_t first = unit.reach.first;
-  const Real* x = unit.x;
-  Position<Vec> positions[kBatch];
-  int32_t cells[kBatch * kLanes];
-  for_blocks({0, ceil_div(unit.rows, kLanes)}, kBatch, [&](Range batch) KASAM_LAMBDA {
-    for (int64_t at = 0; at < batch.size(); ++at) {
-      positions[at] = locator(load(x + (batch.begin + at) * kLanes));
-      store(cells + at * kLanes, cell_of(positions[at]) - first);
-    }
-    for (int64_t at = 0; at < batch.size(); ++at) {
-      body((batch.begin + at) * kLanes, positions[at], cells + at * kLanes);
-    }
-  });
-}
-
 template <int Order>
 void narrow_forward_unit(const NarrowUnit& unit) {
   const int derivative = unit.problem.derivative;
@@ -77,7 +61,7 @@ void narrow_forward_unit(const NarrowUnit& unit) {
   const Vec gain = splat<Vec>(unit.locator.gain(derivative));
   const Real* scale = unit.scale;
   const Tile table = unit.table, y = unit.y;
-  for_located(unit, [&](int64_t row, const Position<Vec>& at, const int32_t* cells) KASAM_LAMBDA {
+  unit.for_located([&](int64_t row, const Position<Vec>& at, const int32_t* cells) KASAM_LAMBDA {
     Vec bases[Order + 1];
     basis_values<Real, Order>(at, derivative, extrapolation,
                               scale ? gain * load(scale + row) : gain, bases);
@@ -88,75 +72,94 @@ void narrow_forward_unit(const NarrowUnit& unit) {
   });
 }
 
-template <int Order>
-void narrow_input_gradient(const NarrowUnit& unit, Real* grad_x) {
-  const int derivative = unit.problem.derivative + 1;
-  const Extrapolation extrapolation = unit.problem.extrapolation;
-  const int64_t outputs = unit.problem.outputs;
-  const Vec gain = splat<Vec>(unit.locator.gain(derivative));
-  const Tile table = unit.table, grad = unit.y;
-  for_located(unit, [&](int64_t row, const Position<Vec>& at, const int32_t* cells) KASAM_LAMBDA {
-    Vec bases[Order + 1], sum = load(grad_x + row);
-    basis_values<Real, Order>(at, derivative, extrapolation, gain, bases);
-    for (int64_t output = 0; output < outputs; ++output) {
-      sum += load(grad.data + output * grad.column + row) *
-             window_dot<Order>(table.data + output * table.column, cells, bases);
-    }
-    store(grad_x + row, sum);
-  });
-}
-
 // Neighbouring rows add to different copies of a histogram, so that rows in one cell need not wait
 // for each other.
 constexpr int kHistogramCopies = 4;
 
-// Leaves the gradient in `unit.table`. Each cell has quads of its own in `histogram`, because a
-// load that overlaps part of a recent store stalls.
+// Each cell has quads of its own, because a load that overlaps part of a recent store stalls.
 template <int Order>
-void narrow_weight_gradient(const NarrowUnit& unit, Real* histogram) {
-  constexpr int kCell = Order < 4 ? 4 : 8;
+class Histogram {
+ public:
+  Histogram(const NarrowUnit& unit, Real* data)
+      : data_(data),
+        outputs_(unit.problem.outputs),
+        cells_(unit.reach.cells),
+        copy_stride_(unit.rows >= 8 * cells_ ? outputs_ * cells_ * kCell : 0) {
+    if (data) fill(data, outputs_ * cells_ * kCell + (kHistogramCopies - 1) * copy_stride_);
+  }
+
+  KASAM_LAMBDA void add(int64_t output, const int32_t* cells, const Vec* bases,
+                        Vec upstream) const {
+    KASAM_UNROLL
+    for (int first = 0; first < kCell; first += 4) {
+      Real* sums = data_ + output * cells_ * kCell + first;
+      Vec terms[4];
+      KASAM_UNROLL
+      for (int j = 0; j < 4; ++j)
+        terms[j] = first + j <= Order ? bases[first + j] * upstream : Vec{};
+      for_quads(terms, [&](int lane, Quad term) KASAM_LAMBDA {
+        put<Write::kAdd>(
+            sums + lane % kHistogramCopies * copy_stride_ + int64_t(cells[lane]) * kCell, term);
+      });
+    }
+  }
+
+  // Totals the cells' sums by basis.
+  void write(Tile table) const {
+    for (int copy = 1; copy_stride_ && copy < kHistogramCopies; ++copy) {
+      add_to(data_, data_ + copy * copy_stride_, copy_stride_);
+    }
+    const Real* cell = data_;
+    for (int64_t output = 0; output < outputs_; ++output) {
+      Real* rows = &table(0, output);
+      Real open[Order + 1] = {};
+      for (int64_t index = 0; index < cells_; ++index, cell += kCell) {
+        rows[index] = open[0] + cell[0];
+        KASAM_UNROLL
+        for (int tap = 0; tap < Order; ++tap) open[tap] = open[tap + 1] + cell[tap + 1];
+      }
+      std::copy_n(open, Order, rows + cells_);
+    }
+  }
+
+ private:
+  static constexpr int kCell = Order < 4 ? 4 : 8;
+  Real* const data_;
+  const int64_t outputs_, cells_, copy_stride_;
+};
+
+// Adds to `grad_x`. Given room for a histogram, leaves the weight's gradient in `unit.table`.
+template <int Order>
+void narrow_backward_unit(const NarrowUnit& unit, Real* grad_x, Real* room) {
   const int derivative = unit.problem.derivative;
   const Extrapolation extrapolation = unit.problem.extrapolation;
-  const int64_t outputs = unit.problem.outputs, size = int64_t(unit.reach.cells) * kCell;
-  const int copies = unit.rows >= 8 * unit.reach.cells ? kHistogramCopies : 1;
-  const int64_t copy_stride = copies > 1 ? outputs * size : 0;
+  const int64_t outputs = unit.problem.outputs;
   const Vec gain = splat<Vec>(unit.locator.gain(derivative));
+  const Vec slope_gain = splat<Vec>(unit.locator.gain(derivative + 1));
   const Real* scale = unit.scale;
-  const Tile grad = unit.y;
-  fill(histogram, copies * outputs * size);
-  for_located(unit, [&](int64_t row, const Position<Vec>& at, const int32_t* cells) KASAM_LAMBDA {
-    Vec bases[kCell] = {};
-    basis_values<Real, Order>(at, derivative, extrapolation,
-                              scale ? gain * load(scale + row) : gain, bases);
-    for (int64_t output = 0; output < outputs; ++output) {
-      const Vec upstream = load(grad.data + output * grad.column + row);
-      KASAM_UNROLL
-      for (int first = 0; first < kCell; first += 4) {
-        Real* sums = histogram + output * size + first;
-        Vec terms[4];
-        KASAM_UNROLL
-        for (int j = 0; j < 4; ++j) terms[j] = bases[first + j] * upstream;
-        for_quads(terms, [&](int lane, Quad term) KASAM_LAMBDA {
-          put<Write::kAdd>(
-              sums + lane % kHistogramCopies * copy_stride + int64_t(cells[lane]) * kCell, term);
-        });
-      }
-    }
-  });
-  for (int copy = 1; copy < copies; ++copy) {
-    add_to(histogram, histogram + copy * copy_stride, copy_stride);
-  }
-  for (int64_t output = 0; output < outputs; ++output) {
-    Real* rows = &unit.table(0, output);
-    const Real* cell = histogram + output * size;
-    Real open[Order + 1] = {};
-    for (int64_t index = 0; index < unit.reach.cells; ++index, cell += kCell) {
-      rows[index] = open[0] + cell[0];
-      KASAM_UNROLL
-      for (int tap = 0; tap < Order; ++tap) open[tap] = open[tap + 1] + cell[tap + 1];
-    }
-    std::copy_n(open, Order, rows + unit.reach.cells);
-  }
+  const Tile table = unit.table, grad = unit.y;
+  const Histogram<Order> histogram(unit, room);
+  unit.for_located(
+      [&](int64_t row, const Position<Vec>& at, const int32_t* cells) KASAM_LAMBDA {
+        if (!grad_x) return;
+        Vec bases[Order + 1], sum = load(grad_x + row);
+        basis_values<Real, Order>(at, derivative + 1, extrapolation, slope_gain, bases);
+        for (int64_t output = 0; output < outputs; ++output) {
+          sum += load(grad.data + output * grad.column + row) *
+                 window_dot<Order>(table.data + output * table.column, cells, bases);
+        }
+        store(grad_x + row, sum);
+      },
+      [&](int64_t row, const Position<Vec>& at, const int32_t* cells) KASAM_LAMBDA {
+        if (!room) return;
+        Vec bases[Order + 1];
+        basis_values<Real, Order>(at, derivative, extrapolation,
+                                  scale ? gain * load(scale + row) : gain, bases);
+        for (int64_t output = 0; output < outputs; ++output) {
+          histogram.add(output, cells, bases, load(grad.data + output * grad.column + row));
+        }
+      });
+  if (room) histogram.write(table);
 }
 
 // What the forward and the backward task share: the blocks of x and y, and a table of weights.
@@ -208,8 +211,9 @@ class NarrowTask {
     const Problem& problem = problem_;
     const bool wants_x = problem.grad_x.data;
     const Columns grad_x(scratch_, wants_x ? kNarrowChannels : 0, block_rows_);
-    Real* histogram = scratch_.take<Real>(
-        to_weight.data ? kHistogramCopies * 8 * table_rows_ * problem.outputs : 0);
+    Real* histogram =
+        to_weight.data ? scratch_.take<Real>(kHistogramCopies * 8 * table_rows_ * problem.outputs)
+                       : nullptr;
     const auto base_derivative =
         make_silu_derivative<Real>(problem.base.data ? problem.derivative : 0);
     const auto base_slope =
@@ -221,12 +225,9 @@ class NarrowTask {
         if (wants_x) fill(slopes, round_up(rows.size(), kLanes));
         for_units(feature, problem.derivative + wants_x,
                   [&](auto order, const NarrowUnit& unit, const Level& level) {
-                    if (wants_x) {
-                      read_table(feature, level, unit.reach);
-                      narrow_input_gradient<decltype(order)::value>(unit, slopes);
-                    }
+                    if (wants_x) read_table(feature, level, unit.reach);
+                    narrow_backward_unit<decltype(order)::value>(unit, slopes, histogram);
                     if (to_weight.data) {
-                      narrow_weight_gradient<decltype(order)::value>(unit, histogram);
                       write_window(to_weight, table_, problem, level, window_of(unit.reach),
                                    feature.offset(to_weight), problem.outputs, how);
                     }

@@ -197,14 +197,35 @@ KASAM_INLINE Vec sum_each(const Vec* v) {
   }
 }
 
-template <class V>
-KASAM_INLINE Real sum_lanes(V vector) {
+template <class V, class Combine>
+KASAM_INLINE auto fold_lanes(V vector, Combine combine) {
   constexpr int kHalf = kLanesOf<V> / 2;
   if constexpr (kHalf == 1) {
-    return vector[0] + vector[1];
+    return combine(vector[0], vector[1]);
   } else {
-    return sum_lanes(lanes_of<0, kHalf>(vector) + lanes_of<kHalf, kHalf>(vector));
+    return fold_lanes(combine(lanes_of<0, kHalf>(vector), lanes_of<kHalf, kHalf>(vector)), combine);
   }
+}
+
+template <class V>
+KASAM_INLINE Real sum_lanes(V vector) {
+  if constexpr (std::is_same_v<V, Real>) {
+    return vector;
+  } else {
+    return fold_lanes(vector, [](auto a, auto b) KASAM_LAMBDA { return a + b; });
+  }
+}
+
+// Calls body(column, zero) for vectors, then a quad, then single Reals, that cover the columns.
+template <class Body>
+KASAM_INLINE void for_row_chunks(int64_t at, int64_t end, Body body) {
+  const auto sweep = [&](auto zero) KASAM_LAMBDA {
+    for (constexpr int kStep = sizeof zero / sizeof(Real); at + kStep <= end; at += kStep) {
+      KASAM_KEEP_LOOP;
+      body(at, zero);
+    }
+  };
+  sweep(Vec{}), sweep(Quad{}), sweep(Real{});
 }
 
 KASAM_INLINE void fill(Real* to, int64_t count, Real value = 0) { std::fill_n(to, count, value); }

@@ -119,17 +119,21 @@ class Slab {
 
   void read(const Entries& entries, const Step& step) {
     const int64_t stride = step.tile.stride();
-    for_features(step, [&](Real* rows) { step.tile.pad(rows, used_rows_); });
-    for_segments(entries, step, problem_.weight,
-                 [&](Tile to, const Level& level, Range window, int64_t offset, int64_t columns)
-                     KASAM_LAMBDA { read_window(to, problem_, level, window, offset, columns); });
-    if (entries.differenced) {
-      for_features(step, [&](Real* at) {
-        for (Real* end = at + (used_rows_ - 1) * stride; at < end; at += kLanes) {
-          store(at, load(at + stride) - load(at));
-        }
-      });
-    }
+    // Where each row is used seldom, it pays to find those that are not used at all.
+    const bool trims = step.rows < 16 * problem_.num_basis;
+    for_windows(entries, step, trims,
+                [&](Tile to, int64_t feature, const Level& level, Range window) KASAM_LAMBDA {
+                  step.tile.pad(to.data, window.size());
+                  for (const auto& segment : step.tile) {
+                    read_window(to.at(0, segment.column), problem_, level, window,
+                                offset_in(problem_.weight, step, feature, segment), segment.count);
+                  }
+                  if (!entries.differenced) return;
+                  for (Real *at = to.data, *end = at + (window.size() - 1) * stride; at < end;
+                       at += kLanes) {
+                    store(at, load(at + stride) - load(at));
+                  }
+                });
     if (!entries.has_base) return;
     // The base weight's rows run along the features, so it moves with x, a cache line at a time.
     point_base(step);
@@ -142,20 +146,26 @@ class Slab {
   }
 
   void clear(const Entries& entries, const Step& step) {
-    for_features(step, [&](Real* rows) { fill(rows, used_rows_ * step.tile.stride()); });
+    const int64_t stride = step.tile.stride();
+    for (int64_t at = 0; at < step.features.size(); ++at) {
+      fill(data + at * feature_rows * stride, used_rows_ * stride);
+    }
     if (!entries.has_base) return;
     point_base(step);
-    fill(base, step.features.size() * step.tile.stride());
+    fill(base, step.features.size() * stride);
   }
 
   void write(const Table& to_weight, const Table& to_base, const Entries& entries, const Step& step,
              Write how) const {
     if (to_weight.data) {
-      for_segments(entries, step, to_weight,
-                   [&](Tile from, const Level& level, Range window, int64_t offset,
-                       int64_t columns) KASAM_LAMBDA {
-                     write_window(to_weight, from, problem_, level, window, offset, columns, how);
-                   });
+      for_windows(entries, step, false,
+                  [&](Tile from, int64_t feature, const Level& level, Range window) KASAM_LAMBDA {
+                    for (const auto& segment : step.tile) {
+                      write_window(to_weight, from.at(0, segment.column), problem_, level, window,
+                                   offset_in(to_weight, step, feature, segment), segment.count,
+                                   how);
+                    }
+                  });
     }
     if (!to_base.data || step.features.end != step.loaded.end) return;
     for_base_segments(step, to_base,
@@ -181,50 +191,37 @@ class Slab {
   KASAM_LAMBDA void for_base_segments(const Step& step, const Table& table, Body body) const {
     const Tile all{bases_ + step.tile_index * base_tile_size_, step.tile.stride(), 1};
     for (const auto& segment : step.tile) {
-      const int64_t offset = step.loaded.begin * table.input +
-                             step.patch.tap_offset(segment.tap, table) +
-                             segment.output * table.output;
+      const int64_t offset = offset_in(table, step, step.loaded.begin, segment);
       body(all.at(0, segment.column), Region{table, offset, table.input, table.output},
            step.loaded.size(), segment.count);
     }
   }
 
-  template <class Body>
-  KASAM_LAMBDA void for_features(const Step& step, Body body) const {
-    for (int64_t at = 0; at < step.features.size(); ++at)
-      body(data + at * feature_rows * step.tile.stride());
+  KASAM_INLINE int64_t offset_in(const Table& table, const Step& step, int64_t feature,
+                                 const ColumnTile::Segment& segment) {
+    return feature * table.input + step.patch.tap_offset(segment.tap, table) +
+           segment.output * table.output;
   }
 
-  // Calls body(first row in the slab, feature, level, window of the level's rows).
+  // Calls body(place in the slab, feature, level, window of the level's rows).
   template <class Body>
-  KASAM_LAMBDA void for_windows(const Entries& entries, Range features, int64_t rows,
+  KASAM_LAMBDA void for_windows(const Entries& entries, const Step& step, bool trims,
                                 Body body) const {
-    for (int64_t at = 0, unit = 0; at < features.size(); ++at) {
+    const Tile all{data, step.tile.stride(), 1};
+    for (int64_t at = 0, unit = 0; at < step.features.size(); ++at) {
       for (int index = 0; index < problem_.num_levels; ++index, ++unit) {
         const Level& level = problem_.levels[index];
         const Reach reach = reach_of(problem_, level);
-        for (int64_t row = 0; row < (gathered ? rows : 1); ++row) {
-          const int64_t first = reach.first + (gathered ? entries.cell(row, unit) : 0);
-          body(at * feature_rows + level_rows[index] + row * window, features.begin + at, level,
-               Range{first, first + (gathered ? window : reach.rows)});
+        for (int64_t row = 0; row < (gathered ? step.rows : 1); ++row) {
+          const Range cells = gathered ? Range{0, 1} + entries.cell(row, unit)
+                              : trims  ? entries.cells_in_use(step.rows, unit)
+                                       : Range{0, reach.cells};
+          const int64_t place =
+              at * feature_rows + level_rows[index] + (gathered ? row * window : cells.begin);
+          body(all.at(place, 0), step.features.begin + at, level,
+               Range{cells.begin, cells.end + window - 1} + reach.first);
         }
       }
-    }
-  }
-
-  // Calls body(place in the slab, level, window, offset in `table`, columns).
-  template <class Body>
-  KASAM_LAMBDA void for_segments(const Entries& entries, const Step& step, const Table& table,
-                                 Body body) const {
-    const Tile all{data, step.tile.stride(), 1};
-    for (const auto& segment : step.tile) {
-      const int64_t origin =
-          step.patch.tap_offset(segment.tap, table) + segment.output * table.output;
-      for_windows(entries, step.features, step.rows,
-                  [&](int64_t row, int64_t feature, const Level& level, Range window) KASAM_LAMBDA {
-                    body(all.at(row, segment.column), level, window, origin + feature * table.input,
-                         segment.count);
-                  });
     }
   }
 

@@ -77,6 +77,15 @@ KASAM_INLINE std::pair<double, double> range_of(const Problem& problem, int64_t 
                                          : ends(static_cast<float*>(bounds.data));
 }
 
+// How many channels from `first` on, up to `most`, have its range.
+inline int64_t channels_alike(const Problem& problem, int64_t first, int64_t most) {
+  if (!problem.bounds.data) return most;
+  const auto range = range_of(problem, first);
+  int64_t count = 1;
+  while (count < most && range_of(problem, first + count) == range) ++count;
+  return count;
+}
+
 // One feature's grid at one level.
 class Locator {
  public:
@@ -86,50 +95,108 @@ class Locator {
     const auto [lo, hi] = range_of(problem, channel);
     grid_ = make_grid<Real, Real>(lo, hi, level.cells);
     in_double_ =
-        kIsFloat && !float_can_locate(lo, hi, level.cells, order_, derivative, extrapolation_);
+        !kIsFloat || !float_can_locate(lo, hi, level.cells, order_, derivative, extrapolation_);
     if (in_double_) precise_ = make_grid<double, Real>(lo, hi, level.cells);
   }
 
   Real gain(int derivative) const { return basis_gain(grid_.cells_per_unit, order_, derivative); }
 
-  KASAM_LAMBDA Position<Vec> operator()(Vec x) const {
-    if (in_double_) return locate_in_double(x);
-    return locate(x, grid_, order_, extrapolation_, Remainder{});
+  // Calls body(row, position, cells from `first`) for each vector of `rows`, and then the next body
+  // likewise. Locating runs a batch ahead of the loads that depend on it, so the two overlap.
+  template <class... Bodies>
+  KASAM_LAMBDA void for_located(const Real* x, int64_t rows, int32_t first,
+                                Bodies... bodies) const {
+    constexpr int kBatch = 16;
+    Position<Vec> positions[kBatch];
+    int32_t cells[kBatch * kLanes];
+    for_blocks({0, ceil_div(rows, kLanes)}, kBatch, [&](Range batch) KASAM_LAMBDA {
+      locate_batch(x + batch.begin * kLanes, batch.size(), first, positions, cells);
+      const auto run = [&](auto body) KASAM_LAMBDA {
+        for (int64_t at = 0; at < batch.size(); ++at) {
+          body((batch.begin + at) * kLanes, positions[at], cells + at * kLanes);
+        }
+      };
+      (run(bodies), ...);
+    });
   }
 
  private:
-  struct Remainder {
+  // Exact up to 2^20 turns, which takes no division.
+  struct NearRemainder {
+    double inverse_width;
+
     template <class V, class S>
     KASAM_LAMBDA V operator()(V distance, S width) const {
-      if constexpr (sizeof(S) == 4) return distance;  // periodic splines are located in double
-      const V turns = distance / width;
-      V rest = distance - floor_small<S>(turns) * width;
-      const auto far = turns * turns >= S(0x1p40);
-      int64_t any_far = 0;
-      for (int lane = 0; lane < kLanesOf<V>; ++lane) any_far |= far[lane];
-      for (int lane = 0; any_far && lane < kLanesOf<V>; ++lane) {
-        if (far[lane]) rest[lane] = std::fmod(distance[lane], width);
-      }
-      return rest;
+      const V rest = distance - floor_small<S>(distance * S(inverse_width)) * width;
+      return rest >= width ? rest - width : rest;
     }
   };
 
-  // By halves, since compilers split comparisons of vectors wider than a register into scalars.
-  __attribute__((noinline)) Position<Vec> locate_in_double(Vec x) const {
-    constexpr int kHalf = kLanes / 2;
-    using Doubles = Vector<double, kHalf>;
-    const auto half = [&](auto values) KASAM_LAMBDA {
-      return locate(__builtin_convertvector(values, Doubles), precise_, order_, extrapolation_,
-                    Remainder{});
+  struct AnyRemainder {
+    template <class V, class S>
+    V operator()(V distance, S width) const {
+      for (int lane = 0; lane < kLanesOf<V>; ++lane)
+        distance[lane] = std::fmod(distance[lane], width);
+      return distance;
+    }
+  };
+
+  __attribute__((noinline)) void locate_batch(const Real* x, int64_t vectors, int32_t first,
+                                              Position<Vec>* __restrict positions,
+                                              int32_t* __restrict cells) const {
+    const auto run = [&](const auto grid, Extrapolation extrapolation,
+                         auto remainder) KASAM_LAMBDA {
+      for (int64_t at = 0, order = order_; at < vectors; ++at) {
+        const Position<Vec> found =
+            locate_vector(load(x + at * kLanes), grid, int(order), extrapolation, remainder);
+        // Field by field: GCC copies a whole struct through the stack.
+        positions[at].offset = found.offset, positions[at].overshoot = found.overshoot;
+        positions[at].inside = found.inside;
+        store(cells + at * kLanes, __builtin_convertvector(found.cell, Indices) - first);
+      }
     };
-    const auto both = [](Doubles low, Doubles high) KASAM_LAMBDA {
-      using Reals = Vector<Real, kHalf>;
-      return join(__builtin_convertvector(low, Reals), __builtin_convertvector(high, Reals));
-    };
-    const Position<Doubles> low = half(lanes_of<0, kHalf>(x)),
-                            high = half(lanes_of<kHalf, kHalf>(x));
-    return {both(low.cell, high.cell), both(low.offset, high.offset),
-            both(low.overshoot, high.overshoot), both(low.inside, high.inside)};
+    with_constant<0, int(Extrapolation::kPeriodic)>(
+        int(extrapolation_), [&](auto index) KASAM_LAMBDA {
+          constexpr auto kExtrapolation = Extrapolation(decltype(index)::value);
+          if constexpr (kExtrapolation == Extrapolation::kPeriodic) {
+            if (are_near(x, vectors))
+              return run(precise_, kExtrapolation, NearRemainder{1 / precise_.width});
+          } else if constexpr (kIsFloat) {
+            if (!in_double_) return run(grid_, kExtrapolation, AnyRemainder{});
+          }
+          run(precise_, kExtrapolation, AnyRemainder{});
+        });
+  }
+
+  KASAM_LAMBDA bool are_near(const Real* x, int64_t vectors) const {
+    const Real reach = Real(0x1p20 * precise_.width - std::abs(precise_.lo));
+    Vec far = {};
+    for (int64_t at = 0; at < vectors; ++at) {
+      const Vec value = load(x + at * kLanes);
+      far = (value < -value ? -value : value) > reach ? splat<Vec>(Real(1)) : far;
+    }
+    return sum_lanes(far) == 0 && precise_.width > 1e-300;
+  }
+
+  template <class S, class Remainder>
+  KASAM_INLINE Position<Vec> locate_vector(Vec x, const Grid<S>& grid, int order,
+                                           Extrapolation extrapolation, Remainder remainder) {
+    if constexpr (std::is_same_v<S, Real>) {
+      return locate(x, grid, order, extrapolation, remainder);
+    } else {
+      // By halves, since compilers split comparisons of vectors wider than a register into scalars.
+      constexpr int kHalf = kLanes / 2;
+      using Doubles = Vector<double, kHalf>;
+      const Vector<double> wide = __builtin_convertvector(x, Vector<double>);
+      const auto both = [](Doubles low, Doubles high) KASAM_LAMBDA {
+        using Reals = Vector<Real, kHalf>;
+        return join(__builtin_convertvector(low, Reals), __builtin_convertvector(high, Reals));
+      };
+      const auto low = locate(lanes_of<0, kHalf>(wide), grid, order, extrapolation, remainder);
+      const auto high = locate(lanes_of<kHalf, kHalf>(wide), grid, order, extrapolation, remainder);
+      return {both(low.cell, high.cell), both(low.offset, high.offset),
+              both(low.overshoot, high.overshoot), both(low.inside, high.inside)};
+    }
   }
 
   int order_;
@@ -138,10 +205,6 @@ class Locator {
   Grid<Real> grid_;
   Grid<double> precise_{};
 };
-
-KASAM_INLINE Indices cell_of(const Position<Vec>& at) {
-  return __builtin_convertvector(at.cell, Indices);
-}
 
 }  // namespace
 }  // namespace kasam::cpu

@@ -19,9 +19,9 @@ class InputGradient {
 
   void add(const Step& step, const Real* grad, Tile out) {
     slab_.read(entries, step);
-    with_form(step.tile, entries, [&](auto vectors, auto taps, auto usual) KASAM_LAMBDA {
-      input_gradient_tile<vectors(), taps(), usual()>(entries, slab_, step.features.size(),
-                                                      step.rows, grad, out);
+    with_form(step.tile, entries, [&](auto vectors, auto taps, auto one_level) KASAM_LAMBDA {
+      input_gradient_tile<vectors(), taps(), one_level()>(entries, slab_, step.features.size(),
+                                                          step.rows, grad, out);
     });
   }
 

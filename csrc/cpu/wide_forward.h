@@ -38,12 +38,12 @@ void forward_patch(const Problem& problem, const Patch& patch, Range all_rows, i
       const bool last = features.end == problem.inputs;
       for_blocks({0, rows.size()}, last ? kRowsInL1 : rows.size(), [&](Range part) {
         Real* sums = first && last ? y : y + index * block.tile_size() + part.begin * tile.stride();
-        with_form(tile, entries, [&](auto vectors, auto taps, auto usual) KASAM_LAMBDA {
-          forward_tile<vectors(), taps(), usual()>(entries, slab, features.size(), part,
-                                                   !first      ? sums
-                                                   : bias.data ? start
-                                                               : nullptr,
-                                                   first ? 0 : tile.stride(), sums);
+        with_form(tile, entries, [&](auto vectors, auto taps, auto one_level) KASAM_LAMBDA {
+          forward_tile<vectors(), taps(), one_level()>(entries, slab, features.size(), part,
+                                                       !first      ? sums
+                                                       : bias.data ? start
+                                                                   : nullptr,
+                                                       first ? 0 : tile.stride(), sums);
         });
         if (last) finish(part + rows.begin, tile, Tile{sums, tile.stride(), 1});
       });
