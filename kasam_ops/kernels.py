@@ -111,7 +111,7 @@ def _sparse_backward(call: Call, wanted: Wanted, *tensors: Any) -> Gradients:
         grad_weight = sparse.empty_like(weight)
     elif sparse.dense_is_cheaper(call.spec, x, weight):
         found: Any = backward(with_dense_gradient(call), wanted, *tensors)
-        return found[0], sparse.from_dense(found[1]), found[2], found[3]
+        return found[0], sparse.from_dense(call, found[1]), found[2], found[3]
     else:
         grad_weight = sparse.weight_gradient(call, bounds, x, scale, weight, grad)
     others = wanted._replace(weight=False)

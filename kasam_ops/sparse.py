@@ -7,7 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from kasam_ops import basis
+from kasam_ops import local_basis
+from kasam_ops.backends import cpu, select
 from kasam_ops.spec import Call, Spec, compute_dtype
 from kasam_ops.torch_internals import is_synchronized_by_ddp
 
@@ -30,35 +31,32 @@ def dense_is_cheaper(spec: Spec, x: Tensor, weight: Tensor) -> bool:
     return num_basis * outputs <= taps * max(outputs, _NUMBERS_TO_SORT_A_TAP * spec.groups)
 
 
-def from_dense(gradient: Tensor) -> Tensor:
-    """The sparse form of a gradient [I, K, O]."""
-    rows = gradient.flatten(0, 1)
-    return _assemble(torch.arange(rows.shape[0], device=rows.device), rows, gradient)
+def from_dense(call: Call, gradient: Tensor) -> Tensor:
+    """The sparse form of a gradient [I, K, O], which may take over its memory."""
+    rows, shape = gradient.flatten(0, 1), gradient.shape
+    if _is_native(call, gradient):
+        pairs = rows.new_empty((rows.shape[0], 2), dtype=torch.int64)
+        return _compact(rows.contiguous(), pairs, shape, shape[1])
+    return _assemble(torch.arange(rows.shape[0], device=rows.device), rows, shape)
 
 
 def empty_like(weight: Tensor) -> Tensor:
     """A gradient with no rows."""
-    return torch.sparse_coo_tensor(
-        weight.new_empty((2, 0), dtype=torch.int64),
-        weight.new_empty((0, weight.shape[-1])),
-        weight.shape,
-        check_invariants=False,
-        is_coalesced=True,
-    )
+    indices = weight.new_empty((2, 0), dtype=torch.int64)
+    return _coalesced(indices, weight.new_empty((0, weight.shape[-1])), weight.shape)
 
 
 def weight_gradient(
     call: Call, bounds: Tensor | None, x: Tensor, scale: Tensor | None, weight: Tensor, grad: Tensor
 ) -> Tensor:
     """`Backend.backward`'s `grad_weight`: sorts the taps by row, and sums each row's run."""
+    if _is_native(call, x):
+        return _native_weight_gradient(call, bounds, x, scale, weight, grad)
     spec, dtype, device = call.spec, compute_dtype(x.dtype), x.device
     (inputs, num_basis, outputs), groups = weight.shape, spec.groups
-    values, steps = x.to(dtype), torch.arange(spec.order + 1, device=device)
-    one_level, found = call._replace(spec=spec._replace(densities=(), groups=1)), []
-    for level in spec.levels(num_basis):
-        first, factors = basis.routed(one_level, bounds, values, level.num_basis)
-        # Only a periodic spline's window passes the end.
-        found.append(((first.unsqueeze(-1) + steps) % level.num_basis + level.first_row, factors))
+    located = x.to(dtype), *local_basis.range_ends(spec, bounds, x)
+    levels = spec.levels(num_basis)
+    found = [local_basis.taps(spec, level, call.derivative, *located) for level in levels]
     bases, factors = (torch.cat(parts, dim=-1) for parts in zip(*found, strict=True))
     if scale is not None:
         factors = factors * scale.unsqueeze(-1)
@@ -76,21 +74,47 @@ def weight_gradient(
         mode="sum",
         per_sample_weights=factors.flatten()[order],
     )
-    return _assemble(rows, sums.view(-1, outputs).to(weight.dtype), weight)
+    return _assemble(rows, sums.view(-1, outputs).to(weight.dtype), weight.shape)
 
 
-def _assemble(rows: Tensor, values: Tensor, weight: Tensor) -> Tensor:
-    """A tensor like `weight`, from increasing indices into its first two axes."""
+def _is_native(call: Call, tensor: Tensor) -> bool:
+    kernels: object = select(call.backend, tensor.device)
+    return kernels is cpu
+
+
+def _native_weight_gradient(
+    call: Call, bounds: Tensor | None, x: Tensor, scale: Tensor | None, weight: Tensor, grad: Tensor
+) -> Tensor:
+    inputs, _, outputs = shape = weight.shape
+    starts = x.new_empty(inputs + 1, dtype=torch.int64)
+    operands = (call, bounds, x, scale, weight, None, grad.contiguous(), starts)
+    count = cpu.touched_rows(*operands, None, None)
+    if not count:
+        return empty_like(weight)
+    sums, pairs = weight.new_empty(count, outputs), starts.new_empty(count, 2)
+    cpu.touched_rows(*operands, sums, pairs)
+    return _compact(sums, pairs, shape)
+
+
+def _compact(sums: Tensor, pairs: Tensor, shape: torch.Size, num_basis: int = 0) -> Tensor:
+    """`_assemble` in place. With `num_basis`, `sums` has every row and `pairs` is just room."""
+    count = cpu.compact_rows(sums, pairs, num_basis)
+    values = sums if count == sums.shape[0] else sums[:count]
+    return _coalesced(pairs.as_strided((2, count), (1, 2)), values, shape)
+
+
+def _assemble(rows: Tensor, values: Tensor, shape: torch.Size) -> Tensor:
+    """From increasing indices into the first two axes."""
     # A zero row would still be moved by an optimiser's momentum.
     kept = values.abs().amax(dim=1).nonzero().squeeze(1)
-    rows, num_basis = rows.index_select(0, kept), weight.shape[1]
-    features = rows // num_basis
-    # Autograd forgets that a gradient is coalesced if its indices are contiguous.
-    indices = torch.stack([features, rows.sub(features, alpha=num_basis)], dim=1).t()
+    rows = rows.index_select(0, kept)
+    features = rows // shape[1]
+    indices = torch.stack([features, rows.sub(features, alpha=shape[1])], dim=1).t()
+    return _coalesced(indices, values.index_select(0, kept), shape)
+
+
+def _coalesced(indices: Tensor, values: Tensor, shape: torch.Size) -> Tensor:
+    """Autograd forgets that a gradient is coalesced if its indices are contiguous."""
     return torch.sparse_coo_tensor(
-        indices,
-        values.index_select(0, kept),
-        weight.shape,
-        check_invariants=False,
-        is_coalesced=True,
+        indices, values, shape, check_invariants=False, is_coalesced=True
     )

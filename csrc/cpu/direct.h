@@ -4,6 +4,7 @@
 
 #include "narrow.h"
 #include "parameter_sums.h"
+#include "taps.h"
 
 namespace kasam::cpu {
 namespace {
@@ -24,51 +25,6 @@ inline bool is_direct(const Problem& problem) {
       (!problem.base.data || problem.base.input == 1 || problem.inputs == 1);
   return few && is_pointwise(problem) && (runs_along_rows || !reads);
 }
-
-// A weighted sum of `Count` contiguous rows of T.
-template <int Count, class T>
-struct Blend {
-  const T* rows[Count];
-  Real factors[Count];
-
-  template <class V>
-  KASAM_LAMBDA V at(int64_t column, V sum) const {
-    KASAM_UNROLL
-    for (int index = 0; index < Count; ++index)
-      sum += factors[index] * load_as<V>(rows[index] + column);
-    return sum;
-  }
-
-  KASAM_LAMBDA void add_to(Real* __restrict out, int64_t count) const {
-    int64_t column = 0;
-    for (; column + kLanes <= count; column += kLanes)
-      store(out + column, at(column, load(out + column)));
-    for (; column < count; ++column) {
-      KASAM_KEEP_LOOP;
-      out[column] = at(column, out[column]);
-    }
-  }
-
-  KASAM_LAMBDA Real dot(const Real* with, int64_t count) const {
-    int64_t column = 0;
-    Real sum = 0;
-    if (count >= kLanes) {
-      Vec even = {}, odd = {};
-      for (; column + 2 * kLanes <= count; column += 2 * kLanes) {
-        even += at(column, -Vec{}) * load(with + column);
-        odd += at(column + kLanes, -Vec{}) * load(with + column + kLanes);
-      }
-      if (column + kLanes <= count)
-        even += at(column, -Vec{}) * load(with + column), column += kLanes;
-      sum = sum_lanes(even + odd);
-    }
-    for (; column < count; ++column) {
-      KASAM_KEEP_LOOP;
-      sum += at(column, Real(0)) * with[column];
-    }
-    return sum;
-  }
-};
 
 // Some rows, some groups, and some inputs of each: all of them, unless there is just one group.
 class DirectTask {
@@ -95,10 +51,9 @@ class DirectTask {
       read(y, {bias, channels.begin * bias.output, 0, bias.output}, rows_, channels.size());
     }
     with_data(problem.weight, [&](const auto* weight) {
-      for_values(problem.weight, weight, outputs.begin, problem.derivative, scale_,
-                 [&](int64_t row, int64_t, int64_t group, const auto& blend) KASAM_LAMBDA {
-                   blend.add_to(&y(row, group * problem.outputs), outputs.size());
-                 });
+      for_values(problem.weight, weight, outputs, problem.derivative, scale_,
+                 [=](int64_t row, int64_t, int64_t first, auto width, const auto& blend)
+                     KASAM_LAMBDA { blend.add_to(&y(row, first), width); });
     });
     if (problem.base.data) {
       const Tile activated = activate(problem.derivative, scale_);
@@ -106,7 +61,7 @@ class DirectTask {
         for_base_rows(problem.base, base, outputs,
                       [&](int64_t row, int64_t first, int64_t output, auto* weights) KASAM_LAMBDA {
                         y(row, output - outputs.begin) +=
-                            one(weights, 1).dot(&activated(row, first), inputs_.size());
+                            scaled_row(weights, 1).dot(&activated(row, first), inputs_.size());
                       });
       });
     }
@@ -120,49 +75,53 @@ class DirectTask {
         read_rows(problem.y, {groups_.begin * problem.outputs, groups_.end * problem.outputs});
     if (problem.grad_x.data) input_gradient(grad);
     if (to_weight.data) {
-      for_values(to_weight, static_cast<const Real*>(to_weight.data), 0, problem.derivative, scale_,
-                 [&](int64_t row, int64_t, int64_t group, const auto& blend) KASAM_LAMBDA {
-                   for (size_t tap = 0; tap < std::size(blend.rows); ++tap) {
-                     one(&grad(row, group * problem.outputs), blend.factors[tap])
-                         .add_to(const_cast<Real*>(blend.rows[tap]), problem.outputs);
-                   }
-                 });
+      for_rows_of(to_weight, [=](int64_t row, int64_t, int64_t first, auto width, const auto& blend)
+                                 KASAM_LAMBDA { blend.spread(&grad(row, first), width); });
     }
     if (!to_base.data) return;
     const Tile activated = activate(problem.derivative, scale_);
-    for_base_rows(to_base, static_cast<Real*>(to_base.data), outputs,
-                  [&](int64_t row, int64_t first, int64_t output, Real* sums) KASAM_LAMBDA {
-                    one(&activated(row, first), grad(row, output)).add_to(sums, inputs_.size());
-                  });
+    for_base_rows(
+        to_base, static_cast<Real*>(to_base.data), outputs,
+        [&](int64_t row, int64_t first, int64_t output, Real* sums) KASAM_LAMBDA {
+          scaled_row(&activated(row, first), grad(row, output)).add_to(sums, inputs_.size());
+        });
+  }
+
+  // Calls body(pointer) for the start of each group's share of each row that `backward` adds to.
+  template <class Body>
+  void for_touched(const Table& sums, Body body) {
+    for_rows_of(sums, [&](int64_t, int64_t, int64_t, auto, const auto& blend) {
+      for (Real* row : blend.rows) body(row);
+    });
   }
 
  private:
+  template <class Body>
+  void for_rows_of(const Table& sums, Body body) {
+    for_values(sums, static_cast<Real*>(sums.data), {0, problem_.outputs}, problem_.derivative,
+               scale_, body);
+  }
+
   void input_gradient(Tile grad) {
     const Problem& problem = problem_;
     const Tile slopes = zeros(channels_.size());
     if (problem.base.data) {
       with_data(problem.base, [&](const auto* base) {
-        for_base_rows(problem.base, base, {0, problem.outputs},
-                      [&](int64_t row, int64_t first, int64_t output, auto* weights) KASAM_LAMBDA {
-                        one(weights, grad(row, output)).add_to(&slopes(row, first), inputs_.size());
-                      });
+        for_base_rows(
+            problem.base, base, {0, problem.outputs},
+            [&](int64_t row, int64_t first, int64_t output, auto* weights) KASAM_LAMBDA {
+              scaled_row(weights, grad(row, output)).add_to(&slopes(row, first), inputs_.size());
+            });
       });
       const Tile activated = activate(problem.derivative + 1, {});
       for (int64_t at = 0; at < rows_ * slopes.row; ++at) slopes.data[at] *= activated.data[at];
     }
     with_data(problem.weight, [&](const auto* weight) {
-      for_values(problem.weight, weight, 0, problem.derivative + 1, {},
-                 [&](int64_t row, int64_t channel, int64_t group, const auto& blend) KASAM_LAMBDA {
-                   slopes(row, channel) +=
-                       blend.dot(&grad(row, group * problem.outputs), problem.outputs);
-                 });
+      for_values(problem.weight, weight, {0, problem.outputs}, problem.derivative + 1, {},
+                 [=](int64_t row, int64_t channel, int64_t first, auto width, const auto& blend)
+                     KASAM_LAMBDA { slopes(row, channel) += blend.dot(&grad(row, first), width); });
     });
     pixels_.write(problem.grad_x, slopes, own_rows_, channels_);
-  }
-
-  template <class T>
-  KASAM_INLINE Blend<1, T> one(const T* row, Real factor) {
-    return {{row}, {factor}};
   }
 
   // Each row has a spare vector, since locating starts at any channel.
@@ -201,64 +160,51 @@ class DirectTask {
     }
   }
 
-  // Calls body(row, channel, group, blend of the value's rows of `table`), counting within the
-  // task.
+  // Calls body(row, channel, the group's first output, outputs, blend of the value's rows of
+  // `table`), counting within the task.
   template <class T, class Body>
-  void for_values(const Table& table, const T* data, int64_t first_output, int derivative,
-                  Tile scale, Body body) {
+  void for_values(const Table table, T* data, Range outputs, int derivative, Tile scale,
+                  Body body) {
     constexpr int64_t kRun = 64;
     const Problem& problem = problem_;
-    const Entries entries(scratch_, problem, rows_, kRun, derivative, false, false);
-    int64_t group = 0, input = inputs_.begin;
+    const int64_t rows = rows_, inputs = problem.inputs, group_outputs = problem.outputs;
+    const int levels = problem.num_levels;
+    const Taps taps(scratch_, problem, rows, kRun, derivative);
+    data += (groups_.begin * group_outputs + outputs.begin) * table.output;
+    int64_t first_output = 0, input = inputs_.begin;
+    const auto visit = [&](Range channels, auto count, auto width) KASAM_LAMBDA {
+      for (int64_t channel = channels.begin; channel < channels.end; ++channel) {
+        T* origin = data + input * table.input + first_output * table.output;
+        auto [bases, factors] = taps.of_row(channel - channels.begin);
+        for (int64_t row = 0; row < rows; ++row) {
+          for (int level = 0; level < levels; ++level) {
+            Blend<decltype(count)::value, T> blend;
+            KASAM_UNROLL
+            for (int tap = 0; tap < decltype(count)::value;
+                 ++tap, bases += kLanes, factors += kLanes) {
+              blend.rows[tap] = origin + *bases * table.basis, blend.factors[tap] = *factors;
+            }
+            body(row, channel, first_output, width, blend);
+          }
+        }
+        if (++input == inputs) input = 0, first_output += group_outputs;
+      }
+    };
     for (int64_t first = 0, count; first < channels_.size(); first += count) {
       // A run of channels with one range passes for the rows of one feature.
-      const int64_t channel = channels_.begin + first,
-                    most = std::min(kRun, channels_.size() - first);
-      for (count = 1;
-           count < most && range_of(problem, channel + count) == range_of(problem, channel);)
-        ++count;
-      for (int64_t row = 0; row < rows_; ++row) {
-        entries.locate_feature(problem, row, channel, &x_(row, first),
-                               scale.data ? &scale(row, first) : nullptr, count);
+      const int64_t channel = channels_.begin + first;
+      count = channels_alike(problem, channel, std::min(kRun, channels_.size() - first));
+      for (int64_t row = 0; row < rows; ++row) {
+        taps.locate(row, channel, &x_(row, first), scale.data ? &scale(row, first) : nullptr,
+                    count);
       }
-      with_constant<1, kMaxOrder + 1>(entries.taps, [&](auto taps) {
-        for (int64_t at = 0; at < count; ++at) {
-          const T* origin =
-              data + input * table.input +
-              ((groups_.begin + group) * problem.outputs + first_output) * table.output;
-          const Real* values = entries.values + at / kLanes * entries.values_stride + at % kLanes;
-          for (int64_t row = 0, unit = 0; row < rows_; ++row) {
-            for (int level = 0; level < entries.levels;
-                 ++level, ++unit, values += taps() * kLanes) {
-              body(row, first + at, group,
-                   blend_of<taps()>(problem.levels[level], entries.cell(at, unit), values, origin,
-                                    table.basis));
-            }
-          }
-          if (++input == problem.inputs) input = 0, ++group;
-        }
+      with_constant<1, kMaxOrder + 1>(problem.order + 1, [&](auto taps) {
+        // One output, as an activation has, is worth a build without the loops over outputs.
+        outputs.size() == 1
+            ? visit({first, first + count}, taps, std::integral_constant<int64_t, 1>{})
+            : visit({first, first + count}, taps, outputs.size());
       });
     }
-  }
-
-  template <int Taps, class T>
-  KASAM_LAMBDA Blend<Taps, T> blend_of(const Level& level, int64_t cell, const Real* values,
-                                       const T* origin, int64_t stride) const {
-    const int64_t first = cell + reach_of(problem_, level).first;
-    const bool whole = first >= 0 && first + Taps <= level.num_basis;
-    Blend<Taps, T> blend;
-    KASAM_UNROLL
-    for (int tap = 0; tap < Taps; ++tap) {
-      int64_t row = first + tap;
-      blend.factors[tap] = values[tap * kLanes];
-      if (!whole && problem_.extrapolation == Extrapolation::kPeriodic) {
-        row %= level.num_basis;
-      } else if (!whole && (row < 0 || row >= level.num_basis)) {
-        row = row < 0 ? 0 : level.num_basis - 1, blend.factors[tap] = 0;
-      }
-      blend.rows[tap] = origin + (level.first_row + row) * stride;
-    }
-    return blend;
   }
 
   const Problem& problem_;
@@ -299,21 +245,33 @@ inline void direct_forward(const Problem& problem) {
   });
 }
 
-// Sums a task's share of a 16-bit weight gradient in the cache, and then rounds it.
-template <class Body>
-void with_own_sums(const Problem& problem, Range groups, Range inputs, Body body) {
+// Sums a task's share of a 16-bit weight gradient in the cache, and then rounds it. Where most rows
+// stay zero, the result is already cleared and just the others are visited.
+inline void backward_and_round(const Problem& problem, Range groups, Range inputs,
+                               const Table& to_base, bool mostly_zero) {
   const int64_t first = groups.begin * problem.outputs, width = groups.size() * problem.outputs;
   const int64_t size = problem.num_basis * width;
   Scratch scratch;
-  Real* data = scratch.take<Real>(inputs.size() * size);
-  fill(data, inputs.size() * size);
-  const Table& to = problem.grad_weight;
-  Table sums{{data - inputs.begin * size - first, kRealType}, size, {}, width, 1};
-  body(sums);
-  for (int64_t input = inputs.begin; input < inputs.end; ++input, data += size) {
-    write({to, input * to.input + first * to.output, to.basis, to.output}, {data, width, 1},
-          problem.num_basis, width);
-  }
+  Real* const data = scratch.take<Real>(inputs.size() * size);
+  const Table sums{{data - inputs.begin * size - first, kRealType}, size, {}, width, 1};
+  const auto round = [&](Real* from, int64_t rows, int64_t columns) {
+    const Table& to = problem.grad_weight;
+    const int64_t at = from - data;
+    const int64_t offset = (inputs.begin + at / size) * to.input + at % size / width * to.basis +
+                           (first + at % width) * to.output;
+    write({to, offset, to.basis, to.output}, {from, width, 1}, rows, columns);
+  };
+  const auto for_touched = [&](auto body) {
+    for_direct_tasks(problem, groups, inputs,
+                     [&](DirectTask& task) { task.for_touched(sums, body); });
+  };
+  mostly_zero ? for_touched([&](Real* row) { fill(row, problem.outputs); })
+              : fill(data, inputs.size() * size);
+  for_direct_tasks(problem, groups, inputs,
+                   [&](DirectTask& task) { task.backward(sums, to_base); });
+  if (mostly_zero) return for_touched([&](Real* row) { round(row, 1, problem.outputs); });
+  for (int64_t input = 0; input < inputs.size(); ++input)
+    round(data + input * size, problem.num_basis, width);
 }
 
 inline void direct_backward(const Problem& problem) {
@@ -321,22 +279,24 @@ inline void direct_backward(const Problem& problem) {
   const int64_t sums = problem.grad_weight.data ? base_size(problem) * problem.num_basis : 0;
   const int threads = threads_for(pass_cycles(problem) + double(sums) / 4);
   const bool rounds = sums && problem.grad_weight.dtype != kRealType;
+  const int64_t taps = all_inputs(problem).rows() * problem.num_levels * (problem.order + 1);
+  const bool mostly_zero = taps * (64 + 2 * problem.outputs) < problem.num_basis * problem.outputs;
+  if (!rounds || mostly_zero) clear_dense(problem.grad_weight, sums, threads);
   const Range groups{0, problem.groups}, inputs{0, problem.inputs};
   const int64_t parts = round_up(std::max(ceil_div(problem.groups * problem.inputs, kDirectColumns),
                                           rounds * sums / kSumsInCache),
                                  threads);
   const int64_t group_parts = std::min(problem.groups, parts);
   const int64_t input_parts = std::min(problem.inputs, ceil_div(parts, group_parts));
-  run_backward(problem, threads, group_parts * input_parts, 1,
-               rounds ? Sums::kAllButWeight : Sums::kZeroed,
-               [&](int64_t index, int64_t, const Table& to_weight, const Table& to_base) {
+  run_backward(problem, threads, group_parts * input_parts, 1, Sums::kAllButWeight,
+               [&](int64_t index, int64_t, const Table&, const Table& to_base) {
                  const Range own_groups = groups.part(index / input_parts, group_parts);
                  const Range own_inputs = inputs.part(index % input_parts, input_parts);
-                 const auto run = [&](const Table& to) {
-                   for_direct_tasks(problem, own_groups, own_inputs,
-                                    [&](DirectTask& task) { task.backward(to, to_base); });
-                 };
-                 rounds ? with_own_sums(problem, own_groups, own_inputs, run) : run(to_weight);
+                 if (rounds)
+                   return backward_and_round(problem, own_groups, own_inputs, to_base, mostly_zero);
+                 for_direct_tasks(problem, own_groups, own_inputs, [&](DirectTask& task) {
+                   task.backward(problem.grad_weight, to_base);
+                 });
                });
 }
 

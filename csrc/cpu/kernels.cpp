@@ -2,8 +2,10 @@
 // and KASAM_REAL is the type that it computes in.
 #include "basis_window.h"
 #include "direct.h"
+#include "lazy_adam.h"
 #include "narrow.h"
 #include "peak.h"
+#include "sparse_gradient.h"
 #include "wide_backward.h"
 #include "wide_forward.h"
 
@@ -27,7 +29,7 @@ void backward(const Problem& problem) {
 
 template <>
 Kernels KASAM_ISA::kernels<Real>() {
-  return {forward, backward, basis_window, spin};
+  return {forward, backward, basis_window, touched_rows, compact_rows, lazy_adam, spin};
 }
 
 }  // namespace kasam::cpu

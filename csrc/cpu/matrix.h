@@ -51,16 +51,23 @@ struct Float16 {
   explicit operator float() const { return widen<float>(uint32_t(bits)); }
 };
 
-// A Real or a Vec, from elements of any type.
+// A Real or a vector of them, from elements of any type.
 template <class V, class T>
 KASAM_INLINE V load_as(const T* from) {
-  if constexpr (std::is_same_v<V, Real>) {
+  constexpr int kCount = sizeof(V) / sizeof(Real);
+  if constexpr (std::is_same_v<T, Real>) {
+    return load<V>(from);
+#ifdef __F16C__
+  } else if constexpr (std::is_same_v<T, Float16> && kCount == 1) {
+    return _cvtsh_ss(from->bits);
+  } else if constexpr (std::is_same_v<T, Float16> && kCount == 8) {
+    return _mm256_cvtph_ps(load<__m128i>(from));
+#endif
+  } else if constexpr (kCount == 1) {
     return Real(*from);
-  } else if constexpr (std::is_same_v<T, Real>) {
-    return load(from);
   } else {
     return T::template widen<V>(
-        __builtin_convertvector(load<Vector<uint16_t>>(from), Vector<uint32_t>));
+        __builtin_convertvector(load<Vector<uint16_t, kCount>>(from), Vector<uint32_t, kCount>));
   }
 }
 
@@ -96,25 +103,18 @@ KASAM_INLINE void put_one(To& to, From from) {
 // Copies `Rows` contiguous rows together, which spreads the loops' overhead when they are short.
 template <Write How, int Rows, class To, class From>
 KASAM_INLINE void copy_rows(Strided<To> to, Strided<From> from, int64_t count) {
-  int64_t at = 0;
-  const auto sweep = [&](auto chunk) KASAM_LAMBDA {
-    using Chunk = decltype(chunk);
-    for (constexpr int kStep = sizeof(Chunk) / sizeof(Real); at + kStep <= count; at += kStep) {
-      KASAM_KEEP_LOOP;
+  if constexpr (std::is_same_v<To, From>) {
+    for_row_chunks(0, count, [&](int64_t at, auto zero) KASAM_LAMBDA {
       KASAM_UNROLL
       for (int r = 0; r < Rows; ++r) {
-        put<How>(reinterpret_cast<Real*>(to.data) + r * to.row + at,
-                 load<Chunk>(from.data + r * from.row + at));
+        put<How>(to.data + r * to.row + at, load<decltype(zero)>(from.data + r * from.row + at));
       }
-    }
-  };
-  if constexpr (std::is_same_v<To, From>) {
-    sweep(Vec{}), sweep(Quad{}), sweep(Real{});
+    });
   } else {
     for (int r = 0; r < Rows; ++r) {
       To* __restrict target = to.data + r * to.row;
       const From* __restrict source = from.data + r * from.row;
-      for (at = 0; at < count; ++at) put_one<How>(target[at], source[at]);
+      for (int64_t at = 0; at < count; ++at) put_one<How>(target[at], source[at]);
     }
   }
 }

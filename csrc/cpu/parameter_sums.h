@@ -9,6 +9,22 @@
 namespace kasam::cpu {
 namespace {
 
+template <class Body>
+void for_pieces(int64_t size, int threads, Body body) {
+  const int64_t pieces = ceil_div(size, 1 << 14);
+  if (pieces == 0) return;
+  parallel_tasks(pieces, threads,
+                 [&](int64_t index) { body(Range{0, size}.part(index, pieces, 16)); });
+}
+
+inline void clear_dense(const View& view, int64_t size, int threads) {
+  with_data(view, [&](auto* data) {
+    for_pieces(size, threads, [&](Range piece) {
+      std::memset(static_cast<void*>(data + piece.begin), 0, piece.size() * sizeof *data);
+    });
+  });
+}
+
 // The copies of one dense gradient. The first is the gradient itself if that holds Real.
 class PartialSums {
  public:
@@ -26,14 +42,12 @@ class PartialSums {
   }
 
   void clear(int threads) const {
-    for_pieces(threads, [&](Range piece) {
-      for (int64_t copy = 0; copy < copies_; ++copy) fill(data(copy) + piece.begin, piece.size());
-    });
+    for (int64_t copy = 0; copy < copies_; ++copy) clear_dense((*this)[copy], size_, threads);
   }
 
   void finish(int threads) const {
     if (copies_ == 1 && in_place_) return;
-    for_pieces(threads, [&](Range piece) {
+    for_pieces(size_, threads, [&](Range piece) {
       Real* total = data(0) + piece.begin;
       for (int64_t copy = 1; copy < copies_; ++copy) {
         add_to(total, data(copy) + piece.begin, piece.size());
@@ -46,14 +60,6 @@ class PartialSums {
   Real* data(int64_t copy) const {
     return in_place_ && copy == 0 ? static_cast<Real*>(result_.data)
                                   : spare_ + (copy - in_place_) * size_;
-  }
-
-  template <class Body>
-  void for_pieces(int threads, Body body) const {
-    const int64_t pieces = ceil_div(size_, 1 << 14);
-    if (pieces == 0) return;
-    parallel_tasks(pieces, threads,
-                   [&](int64_t index) { body(Range{0, size_}.part(index, pieces, 16)); });
   }
 
   Table result_;

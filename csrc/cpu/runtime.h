@@ -53,11 +53,31 @@ class Scratch {
 // in page faults.
 void prefer_huge_pages(const View& result, int64_t elements);
 
+// Rows of a weight's gradient: `values` [rows, width], and each one's input and basis [rows, 2].
+struct RowList {
+  View values;
+  int64_t* indices = nullptr;
+  int64_t rows = 0, width = 0;
+};
+
+// One update of contiguous tensors of the gradient's dtype, seen as rows of `width`.
+struct AdamStep {
+  View gradient;
+  void *parameter, *mean, *square, *peak;  // `peak` is AMSGrad's, or null
+  const int64_t* places;                   // each gradient row's row in the others
+  int64_t rows, width;
+  double count, lr, beta1, beta2, eps, weight_decay;
+  bool decoupled, maximize;
+};
+
 // The entry points of one build, for one type to compute in.
 struct Kernels {
   void (*forward)(const Problem&);
   void (*backward)(const Problem&);
   void (*basis)(const Problem&, int64_t* first, View values);
+  void (*touched_rows)(const Problem&, int64_t* starts, const RowList& sums);
+  int64_t (*compact_rows)(const RowList&, int64_t num_basis);
+  void (*lazy_adam)(const AdamStep&);
   int64_t (*spin)();
 };
 

@@ -34,6 +34,9 @@ else:
     forward = _extension.forward
     backward = _extension.backward
     basis = _extension.basis
+    touched_rows = _extension.touched_rows
+    compact_rows = _extension.compact_rows
+    lazy_adam = _extension.lazy_adam
     spin = _extension.spin
 
 

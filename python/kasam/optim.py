@@ -8,6 +8,10 @@ from torch import Tensor
 from torch.optim.adam import adam
 from torch.optim.optimizer import ParamsT
 
+from kasam_ops.backends import cpu
+from kasam_ops.checks import DTYPES
+from kasam_ops.torch_internals import is_readable
+
 _ADAM_OPTIONS = ("lr", "eps", "weight_decay", "decoupled_weight_decay", "amsgrad", "maximize")
 
 
@@ -73,7 +77,7 @@ class LazyAdam(torch.optim.Optimizer):
 
     def _step_group(self, group: dict[str, Any]) -> None:
         moments = ["exp_avg", "exp_avg_sq"] + ["max_exp_avg_sq"] * group["amsgrad"]
-        updated, gradients, steps, sparse = [], [], [], []
+        updated, gradients, steps, copies = [], [], [], []
         for parameter in group["params"]:
             gradient = parameter.grad
             if gradient is None:
@@ -86,9 +90,13 @@ class LazyAdam(torch.optim.Optimizer):
             tensors = [parameter, *(state[name] for name in moments)]
             if gradient.is_sparse:
                 gradient = gradient.coalesce()
-                rows = _Rows(gradient, tensors)
-                gradient, tensors = gradient.values().contiguous(), rows.copies
-                sparse.append(rows)
+                if _fits_the_kernel(gradient, tensors):
+                    _update_in_place(gradient, tensors, state["step"], group)
+                    continue
+                index, whole = gradient.indices().unbind(), tensors
+                gradient = gradient.values().contiguous()
+                tensors = [each[index].contiguous() for each in whole]
+                copies += [(each, index, rows) for each, rows in zip(whole, tensors, strict=True)]
             updated.append(tensors)
             gradients.append(gradient)
             steps.append(state["step"])
@@ -110,26 +118,33 @@ class LazyAdam(torch.optim.Optimizer):
             beta2=group["betas"][1],
             **{name: group[name] for name in _ADAM_OPTIONS},
         )
-        for rows in sparse:
-            rows.write_back()
+        for destination, index, rows in copies:
+            destination.index_put_(index, rows)
 
 
-class _Rows:
-    """Copies of those rows of some tensors that a coalesced gradient holds."""
+def _fits_the_kernel(gradient: Tensor, tensors: list[Tensor]) -> bool:
+    shape, dtype = gradient.shape, gradient.dtype
+    return (
+        dtype in DTYPES
+        and cpu.unavailable(gradient.device) is None
+        and gradient.values().numel() > 0
+        and all(
+            is_readable(each)
+            and each.is_contiguous()
+            and (each.shape, each.dtype) == (shape, dtype)
+            for each in tensors
+        )
+    )
 
-    def __init__(self, gradient: Tensor, tensors: list[Tensor]) -> None:
-        indices, axes = gradient.indices(), gradient.sparse_dim()
-        self.tensors, self.index = tensors, indices.unbind()
-        if axes and all(each.is_contiguous() for each in tensors):
-            # One index is several times quicker than one for each axis.
-            flat = self.index[0]
-            for index, size in zip(self.index[1:], gradient.shape[1:axes], strict=True):
-                flat = index.add(flat, alpha=size)
-            self.tensors, self.index = [each.flatten(0, axes - 1) for each in tensors], (flat,)
-            self.copies = [each.index_select(0, flat) for each in self.tensors]
-        else:
-            self.copies = [each[self.index].contiguous() for each in tensors]
 
-    def write_back(self) -> None:
-        for destination, source in zip(self.tensors, self.copies, strict=True):
-            destination.index_put_(self.index, source)
+def _update_in_place(
+    gradient: Tensor, tensors: list[Tensor], step: Tensor, group: dict[str, Any]
+) -> None:
+    """Copying the rows out and back would cost twice what Adam itself does."""
+    values, peak = gradient.values().contiguous(), tensors[3] if group["amsgrad"] else None
+    width, count = values.numel() // values.shape[0], float(step) + 1
+    rates = (group["lr"], *group["betas"], group["eps"], group["weight_decay"])
+    flags = (group["decoupled_weight_decay"], group["maximize"])
+    cpu.lazy_adam(gradient.indices(), values, *tensors[:3], peak, width, count, *rates, *flags)
+    step.fill_(count)
+    torch.autograd.graph.increment_version(tensors)

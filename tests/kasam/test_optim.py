@@ -5,6 +5,8 @@ import torch
 
 import kasam
 from kasam.optim import LazyAdam
+from kasam_ops.checks import DTYPES
+from public_layers import assert_close
 
 OPTIONS = [
     {},
@@ -53,6 +55,43 @@ def test_touched_rows_get_adam_and_the_rest_keep_their_bits(options):
     before = [tensor[:, 50:].clone() for tensor in tensors]
     train(lazy, optimizer, batches() / 2 - 1)
     assert all(torch.equal(now[:, 50:], old) for now, old in zip(tensors, before, strict=True))
+
+
+@pytest.mark.parametrize("options", OPTIONS)
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize(("sparse_axes", "contiguous"), [(1, True), (3, True), (2, False)])
+def test_a_gradient_that_holds_every_row_gets_adam(options, dtype, sparse_axes, contiguous):
+    start = torch.randn(50, 9, 37).to(dtype)
+    lazy = torch.nn.Parameter(start.clone() if contiguous else start.mT.contiguous().mT)
+    plain = torch.nn.Parameter(start.double())
+    optimizers = LazyAdam([lazy], 0.1, **options), torch.optim.Adam([plain], 0.1, **options)
+    for size in (4, 1, 2):
+        gradient = (size * (1 + torch.rand_like(start)) * torch.randn_like(start).sign()).to(dtype)
+        lazy.grad, plain.grad = gradient.to_sparse(sparse_axes), gradient.double()
+        for optimizer in optimizers:
+            optimizer.step()
+    assert_close(lazy, plain, dtype)
+    assert_close(optimizers[0].state[lazy], optimizers[1].state[plain], dtype)
+
+
+def test_a_step_between_forward_and_backward_is_noticed():
+    model, x = layer(True), batches()[0].requires_grad_()
+    model(x).sum().backward()
+    loss = model(x).sum()
+    LazyAdam([model.spline_weight]).step()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+@pytest.mark.parametrize("index", [-1, 4])
+def test_an_index_out_of_range_is_refused_before_any_row_moves(index):
+    weight = torch.nn.Parameter(torch.zeros(4, 3))
+    weight.grad = torch.sparse_coo_tensor(
+        [[0, index]], torch.ones(2, 3), (4, 3), check_invariants=False, is_coalesced=True
+    )
+    with pytest.raises(RuntimeError, match="index out of range"):
+        LazyAdam([weight]).step()
+    assert not weight.any()
 
 
 def test_it_follows_sparse_adam_on_an_embedding_with_repeated_indices():

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from conformance import Case, check, random_case, random_conv_case
-from kasam_ops import spline_linear
+from kasam_ops import spline_linear, use_backend
 from kasam_ops.backends import cpu
 
 pytestmark = pytest.mark.skipif(not cpu.instruction_sets(), reason="the C++ kernels are not built")
@@ -41,6 +41,12 @@ CASES = {
     ),
     "few rows, one group rounded in parts": Case(
         rows=3, inputs=40, outputs=9, densities=(900,), dtype=torch.bfloat16
+    ),
+    "one row, rounded where touched": Case(
+        rows=1, inputs=5, outputs=40, groups=3, densities=(300,), dtype=torch.bfloat16
+    ),
+    "few rows, periodic on two bases": Case(
+        rows=3, outputs=13, order=5, densities=(2,), extrapolation="periodic"
     ),
     "narrow but fine": Case(rows=150, inputs=2, outputs=1, groups=11, densities=(900,)),
     "narrow but fine, strided": Case(
@@ -104,6 +110,19 @@ def test_random_splits_agree_with_the_reference(seed, threads):
     convolution = random_conv_case(seed, rows=(2, 60), inputs=(1, 3), outputs=(1, 9))
     for case in (linear, convolution):
         check(dataclasses.replace(case, dtype=torch.float64), "cpu", second_order=True)
+
+
+@pytest.mark.parametrize("rows", [17, 40, 700])
+def test_values_in_part_of_the_range_agree_with_the_reference(rows, build):
+    """Only the rows of the weight between their least and greatest cell are packed."""
+    x = (torch.rand(rows, 9) / 4 + torch.linspace(-1.4, 1.2, 9)).double().requires_grad_()
+    weight, upstream = torch.randn(9, 50, 21).double(), torch.randn(rows, 21).double()
+    found = []
+    for backend in ("cpu", "reference"):
+        with use_backend(backend):
+            y = spline_linear(x, weight)
+        found.append((y, *torch.autograd.grad(y, x, upstream)))
+    torch.testing.assert_close(*found)
 
 
 @pytest.mark.parametrize("outputs", [1, 4, 24])

@@ -24,21 +24,36 @@ def twins(num_basis):
     return *layers, torch.randn(5, 3, dtype=torch.float64)
 
 
+@pytest.mark.parametrize("backend", ["cpu", "torch"])
 @pytest.mark.parametrize("seed", range(60))
-def test_it_is_the_reference_gradient_to_second_order(seed, monkeypatch):
+def test_it_is_the_reference_gradient_to_second_order(seed, backend, monkeypatch):
     case = conformance.random_case(seed, rows=(1, 2, 19), outputs=(1, 3, 16))
     if seed % 2:
         case = dataclasses.replace(case, densities=tuple(each + 200 for each in case.densities))
     expected = case.results("reference", "cpu", torch.float64, True)
     with_sparse = functools.partial(kasam_ops.spline_linear, sparse=True)
     monkeypatch.setattr(kasam_ops, "spline_linear", with_sparse)
-    actual = case.results("auto", "cpu", case.dtype, True)
+    actual = case.results(backend, "cpu", case.dtype, True)
     assert actual["d weight"].is_sparse
     assert_close(actual, expected, case.dtype)
 
 
+@pytest.mark.parametrize("num_basis", [2_000, 70_000])
+def test_many_taps_sort_into_the_same_rows_on_each_back_end(num_basis):
+    x, upstream = torch.randn(90, 6).double(), torch.randn(5, 90).double().t()
+    weight = torch.zeros(6, num_basis, 5, dtype=torch.float64, requires_grad=True)
+    found = []
+    for backend in ("cpu", "torch"):
+        with kasam_ops.use_backend(backend):
+            y = kasam_ops.spline_linear(x, weight, sparse=True, spline_order=1)
+        (gradient,) = torch.autograd.grad(y, weight, upstream)
+        found.append((gradient.indices(), gradient.values()))
+    torch.testing.assert_close(*found)
+
+
 @for_both_ways
-def test_the_gradient_is_coalesced_and_holds_only_rows_that_are_not_zero(num_basis):
+@pytest.mark.parametrize("backend", ["cpu", "torch"], indirect=True)
+def test_the_gradient_is_coalesced_and_holds_only_rows_that_are_not_zero(num_basis, backend):
     sparse, dense, x = twins(num_basis)
     x[0] = 50.0
     for layer in (sparse, dense):

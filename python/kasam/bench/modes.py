@@ -61,7 +61,7 @@ def _sparse(module: nn.Module, x: Tensor, upstream: Tensor) -> Step:
     others = [each for each in module.parameters() if not any(each is t for t in tables)]
     optimizers: list[torch.optim.Optimizer] = [torch.optim.SparseAdam(tables)] if tables else []
     if any(isinstance(each, SplineLayer) and each.spec.sparse for each in module.modules()):
-        optimizers.append(LazyAdam(others))
+        optimizers.append(LazyAdam(others, fused=True))
     elif others:
         optimizers.append(torch.optim.Adam(others, fused=True))
     x = x.detach()
