@@ -42,11 +42,13 @@ KASAM_INLINE V floor_small(V value) {
   return nearest - (nearest > value ? splat<V>(S(1)) : V{});
 }
 
-// One feature's grid at one level, in the type S that locates values on it.
-template <class S>
+// One feature's grid at one level, in the type S that locates values on it; or each lane's.
+template <class S, class V = S>
 struct Grid {
-  S lo, width, cells, cells_per_unit;
-  S least, most;  // lo and hi rounded as x is, so that an x typed as `hi` is inside
+  V lo, width;
+  S cells;
+  V cells_per_unit;
+  V least, most;  // lo and hi rounded as x is, so that an x typed as `hi` is inside
 };
 
 // T is the type that x is computed in.
@@ -74,8 +76,8 @@ struct Position {
 };
 
 // `exact_remainder(distance, width)` is fmod; it is only called for periodic splines.
-template <class S, class V, class Remainder>
-KASAM_INLINE Position<V> locate(V x, const Grid<S>& grid, int order, Extrapolation extrapolation,
+template <class S, class Ends, class V, class Remainder>
+KASAM_INLINE Position<V> locate(V x, const Grid<S, Ends>& grid, int order, Extrapolation extrapolation,
                                 Remainder exact_remainder) {
   const V zero = {}, one = splat<V>(S(1)), cells = splat<V>(grid.cells), last = cells - S(1);
   Position<V> at;
@@ -89,7 +91,8 @@ KASAM_INLINE Position<V> locate(V x, const Grid<S>& grid, int order, Extrapolati
     at.inside = distance == distance ? one : distance;
     return at;
   }
-  const auto below = x<grid.least, above = x> grid.most;
+  const auto below = x < grid.least;
+  const auto above = x > grid.most;
   const V position = (x - grid.lo) * grid.cells_per_unit;
   if (extrapolation == Extrapolation::kFade) {
     const V first = below ? splat<V>(S(-order - 1)) : zero, beyond = cells + S(order);

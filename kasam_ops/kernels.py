@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from kasam_ops import sparse
-from kasam_ops.backends import select
+from kasam_ops.backends import select, takes_any_layout
 from kasam_ops.spec import MAX_SILU_DERIVATIVE, Call, Gradients, Wanted
 
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
@@ -43,7 +43,7 @@ def empty_gradients(
 
 
 def _empty_weight_gradient(call: Call, weight: Tensor) -> Tensor:
-    if call.spec.groups > 1 and weight.is_cpu and call.backend != "triton":
+    if call.spec.groups > 1 and takes_any_layout(call.backend, weight):
         *edges, bases, outputs = weight.shape
         if outputs == call.spec.groups and weight.stride(-2) <= 1:
             # As an activation's parameter lies. A group then writes whole cache lines.

@@ -20,6 +20,8 @@ _CALL = (
     "int derivative, str backend, ScalarType dtype"
 )
 _TENSOR_COUNT = 6
+_SPEC_FIELDS = len(Spec._fields)
+_LIST_FIELDS = [index for index, default in enumerate(Spec()) if isinstance(default, tuple)]
 
 in_graph = ContextVar("in_graph", default=False)
 """Whether the call comes from a compiled graph, which opens forward mode without telling Python."""
@@ -43,11 +45,10 @@ def _only_wanted(found: Sequence[Tensor], wanted: Wanted) -> Gradients:
 
 
 def _read_call(arguments: Sequence[Any]) -> Call:
-    order, extrapolation, densities, lo, hi, groups, *rest = arguments[_TENSOR_COUNT:]
-    spec = Spec(
-        order, extrapolation, tuple(densities), lo, hi, groups, *map(tuple, rest[:4]), rest[4]
-    )
-    return Call(spec, *rest[5:8])
+    fields = list(arguments[_TENSOR_COUNT:])
+    for index in _LIST_FIELDS:
+        fields[index] = tuple(fields[index])
+    return Call(Spec._make(fields[:_SPEC_FIELDS]), *fields[_SPEC_FIELDS : _SPEC_FIELDS + 3])
 
 
 def _call_forward(function: Callable[..., Tensor], *arguments: Any) -> Tensor:

@@ -190,21 +190,19 @@ class DirectTask {
         if (++input == inputs) input = 0, first_output += group_outputs;
       }
     };
-    for (int64_t first = 0, count; first < channels_.size(); first += count) {
-      // A run of channels with one range passes for the rows of one feature.
-      const int64_t channel = channels_.begin + first;
-      count = channels_alike(problem, channel, std::min(kRun, channels_.size() - first));
+    // A run of channels passes for the rows of one feature.
+    for_blocks({0, channels_.size()}, kRun, [&](Range run) KASAM_LAMBDA {
+      Range channels = run + channels_.begin;
+      if (share_a_range(problem, channels)) channels.end = channels.begin + 1;
       for (int64_t row = 0; row < rows; ++row) {
-        taps.locate(row, channel, &x_(row, first), scale.data ? &scale(row, first) : nullptr,
-                    count);
+        taps.locate(row, channels, &x_(row, run.begin), scale.data ? &scale(row, run.begin) : nullptr, run.size());
       }
-      with_constant<1, kMaxOrder + 1>(problem.order + 1, [&](auto taps) {
+      with_constant<1, kMaxOrder + 1>(problem.order + 1, [&](auto count) {
         // One output, as an activation has, is worth a build without the loops over outputs.
-        outputs.size() == 1
-            ? visit({first, first + count}, taps, std::integral_constant<int64_t, 1>{})
-            : visit({first, first + count}, taps, outputs.size());
+        outputs.size() == 1 ? visit(run, count, std::integral_constant<int64_t, 1>{})
+                            : visit(run, count, outputs.size());
       });
-    }
+    });
   }
 
   const Problem& problem_;

@@ -2,7 +2,8 @@
 #pragma once
 
 #include "geometry.h"
-#include "spline.h"
+#include "locator.h"
+#include "silu.h"
 
 namespace kasam::cpu {
 namespace {
@@ -80,12 +81,13 @@ struct Entries {
   // Fills in the block from `x` and `scale`, whose data may be null.
   void locate(const Problem& problem, Range channels, Tile x, Tile scale, int64_t rows) const {
     for (int64_t at = 0; at < channels.size(); ++at) {
-      locate_feature(problem, at, channels.begin + at, &x(0, at),
+      locate_feature(problem, at, Range{0, 1} + (channels.begin + at), &x(0, at),
                      scale.data ? &scale(0, at) : nullptr, rows);
     }
   }
 
-  void locate_feature(const Problem& problem, int64_t feature, int64_t channel, const Real* x,
+  // `channels` is the feature's, or one for each row.
+ void locate_feature(const Problem& problem, int64_t feature, Range channels, const Real* x,
                       const Real* scale, int64_t rows) const {
     Real* out = values + feature * per_feature() * kLanes;
     for (int level = 0; level < levels; ++level, out += taps * kLanes) {
@@ -94,7 +96,7 @@ struct Entries {
         constexpr int kOrder = decltype(order)::value;
         const auto run = differenced ? &Entries::locate_level<kOrder, std::max(0, kOrder - 1)>
                                      : &Entries::locate_level<kOrder, kOrder>;
-        (this->*run)(problem, problem.levels[level], channel, x, scale, rows, cells_out, out);
+        (this->*run)(problem, problem.levels[level], channels, x, scale, rows, cells_out, out);
       });
     }
     if (has_base) apply_silu(base_derivative, x, scale, rows, out, values_stride);
@@ -102,16 +104,18 @@ struct Entries {
 
  private:
   template <int Order, int Steps>
-  void locate_level(const Problem& problem, const Level& level, int64_t channel, const Real* x,
+  void locate_level(const Problem& problem, const Level& level, Range channels, const Real* x,
                     const Real* scale, int64_t rows, int32_t* __restrict cells_out,
                     Real* __restrict out) const {
-    const Locator locator(problem, channel, level, derivative);
-    const Vec gain = splat<Vec>(locator.gain(derivative));
+    const Locator locator(problem, channels, level, derivative);
+ const Vec shared_gain = splat<Vec>(locator.gain(derivative));
+ const bool own_gains = channels.size() > 1 && derivative > 0;
     const int32_t first = reach_of(problem, level).first;
     locator.for_located(
         x, rows, first,
         [&](int64_t row, const Position<Vec>& at, const int32_t* cells) KASAM_LAMBDA {
-          Vec bases[Order + 1];
+          const Vec gain = own_gains ? locator.own_gains(row, derivative) : shared_gain;
+Vec bases[Order + 1];
           basis_values<Real, Order, Steps>(at, derivative, problem.extrapolation,
                                            scale ? gain * load(scale + row) : gain, bases);
           store(cells_out, load<Indices>(cells));

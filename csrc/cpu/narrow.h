@@ -285,7 +285,7 @@ class NarrowTask {
     for (int index = 0; index < problem_.num_levels; ++index) {
       const Level& level = problem_.levels[index];
       const NarrowUnit unit{problem_,
-                            Locator(problem_, feature.channel, level, derivative),
+                            Locator(problem_, Range{0, 1} + feature.channel, level, derivative),
                             reach_of(problem_, level),
                             feature.rows,
                             feature.x,

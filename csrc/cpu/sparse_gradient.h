@@ -48,7 +48,7 @@ class SortedTaps {
       const Range channel = Range{0, 1} + (group * problem_.inputs + input);
       x_.read(problem_.x, pixels, samples, channel);
       if (problem_.scale.data) scale_.read(problem_.scale, pixels, samples, channel);
-      taps_.locate(0, channel.begin, x_[0], scale_.tile().data, samples.size());
+      taps_.locate(0, channel, x_[0], scale_.tile().data, samples.size());
       for (int64_t sample = 0; sample < samples.end; ++sample) {
         const auto [rows, factors] = taps_.of_row(sample);
         for (int at = 0; at < per_value_ * kLanes; at += kLanes) {

@@ -73,9 +73,9 @@ class Taps {
         entries_(scratch, problem, features, rows, derivative, false, false),
         rows_(scratch.take<int32_t>(ceil_div(rows, kLanes) * entries_.values_stride)) {}
 
-  void locate(int64_t feature, int64_t channel, const Real* x, const Real* scale,
+  void locate(int64_t feature, Range channels, const Real* x, const Real* scale,
               int64_t rows) const {
-    entries_.locate_feature(problem_, feature, channel, x, scale, rows);
+    entries_.locate_feature(problem_, feature, channels, x, scale, rows);
     const int taps = entries_.taps;
     const bool periodic = problem_.extrapolation == Extrapolation::kPeriodic;
     for (int index = 0; index < entries_.levels; ++index) {

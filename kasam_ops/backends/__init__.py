@@ -28,7 +28,8 @@ class Backend(Protocol):
 
     Tensors are checked, not empty, and of any strides (zero too) and any mix of float32,
     bfloat16 and float16, or else all float64. Results are uninitialised, dense and do not
-    overlap: a kernel writes all of each. On a GPU the parameters' gradients are contiguous.
+    overlap: a kernel writes all of each. The parameters' gradients are contiguous, unless
+    `takes_any_layout`.
     """
 
     def unavailable(self, device: torch.device) -> str | None:
@@ -95,6 +96,11 @@ def use_backend(name: str) -> Iterator[None]:
 def why_unavailable(name: str, device: torch.device) -> str | None:
     """Why the named back end cannot run on `device`; None if it can."""
     return None if name == "reference" else _load(name).unavailable(device)
+
+
+def takes_any_layout(name: str, parameter: Tensor) -> bool:
+    """Whether a gradient may have its axes in any order. It loads nothing, so tracing can ask."""
+    return parameter.is_cpu and name not in PREFERRED["cuda"]
 
 
 @functools.cache

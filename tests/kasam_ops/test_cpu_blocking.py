@@ -28,6 +28,9 @@ CASES = {
     "feature blocks": Case(rows=33, inputs=300, outputs=70),
     "one row": Case(rows=1, inputs=150, outputs=200),
     "one row, own ranges": Case(rows=1, inputs=150, outputs=20, per_feature=True),
+    "few rows, own periods": Case(
+        rows=3, inputs=70, outputs=2, per_feature=True, extrapolation="periodic", derivative=1
+    ),
     "three rows": Case(rows=3, inputs=90, outputs=9, densities=(6, 9)),
     "few rows, long": Case(rows=2, inputs=2100, outputs=3, order=1),
     "few rows, wide": Case(rows=11, inputs=3, outputs=2100, extrapolation="periodic"),

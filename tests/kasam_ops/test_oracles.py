@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from conformance import TOLERANCE, relative_error
+from kasam.accuracy import TOLERANCE, relative_error
 from kasam_ops import reference, spline_activation, spline_basis, spline_conv, spline_linear
 from kasam_ops.spec import EXTRAPOLATIONS
 from oracles import scipy_basis, sklearn_basis, spread

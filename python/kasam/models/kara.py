@@ -1,25 +1,22 @@
 """The Kolmogorov-Arnold representation autoencoder, and the paper's ablations of it."""
 
-import bisect
 import itertools
 import math
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from kasam.layers.base import Device, SplineLayer
-from kasam.layers.conv import SplineConv2d
-from kasam.layers.linear import SplineLinear
+from kasam.models.kara_half import HIDDEN_RANGE, Half
 from kasam.sparsity import sparsity_loss
 from kasam_ops.grid import whole_number
 
 ENCODERS = ("linear", "conv", "la", "sila")
 DECODERS = ("linear", "la")
-_SPLINE_KINDS = ("la", "sila")
+DECODER_WIDTH = 160
 _PIXEL_RANGE = (0.0, 1.0)
-_HIDDEN_RANGE = (-2.0, 2.0)  # two standard deviations, after normalisation
 # Of the usual initial weights. Every layer is normalised or amplified, so small ones keep the
 # signal's size, and are sooner unlearned at the paper's learning rate.
 _INITIAL_SCALE = 0.3
@@ -58,7 +55,7 @@ class KARA(nn.Module):
         encoder: str = "sila",
         decoder: str = "la",
         encoder_widths: Sequence[int] = (8, 16),
-        decoder_widths: Sequence[int] = (160,),
+        decoder_widths: Sequence[int] = (DECODER_WIDTH,),
         match_parameters: bool = True,
         grid_size: int = 5,
         spline_order: int = 3,
@@ -82,9 +79,9 @@ class KARA(nn.Module):
             "grid_size": whole_number("grid_size", grid_size, 1),
             "spline_order": whole_number("spline_order", spline_order, 0),
         }
-        first = _Half(encoder, shape, _sizes("encoder_widths", encoder_widths), latent, grid)
+        first = Half(encoder, shape, _sizes("encoder_widths", encoder_widths), latent, grid)
         widths = _sizes("decoder_widths", decoder_widths)
-        second = _Half(decoder, (latent,), widths, math.prod(shape), grid)
+        second = Half(decoder, (latent,), widths, math.prod(shape), grid)
         if match_parameters:
             # An LA layer on every pixel is so large that matching it would starve the code.
             first = first.as_large_as("sila", 2 * latent if encoder == "la" else 1)
@@ -97,7 +94,7 @@ class KARA(nn.Module):
             nn.BatchNorm1d(latent, affine=False, **factory),
         )
         self.decoder = nn.Sequential(
-            *second.modules(_HIDDEN_RANGE, True, factory),
+            *second.modules(HIDDEN_RANGE, True, factory),
             Contrast(math.prod(shape), output_gain, **factory),
             nn.Sigmoid(),
             nn.Unflatten(1, shape),
@@ -185,79 +182,6 @@ class Contrast(nn.Module):
 
     def extra_repr(self) -> str:
         return f"{len(self.running_mean)}, gain={self.gain:g}"
-
-
-class _Half(NamedTuple):
-    """The plan of an encoder or a decoder."""
-
-    kind: str
-    input_shape: tuple[int, ...]
-    widths: tuple[int, ...]
-    outputs: int
-    grid: dict[str, Any]
-
-    def layers(self) -> Iterator[tuple[int, int, tuple[int, ...]]]:
-        """Each layer's inputs, outputs and kernel, which is () if it is no convolution."""
-        inputs, *size = self.input_shape
-        dense = self.widths
-        if self.kind in ("conv", "sila"):
-            dense = ()
-            for channels in self.widths:
-                yield inputs, channels, tuple(3 if side == 1 else 4 for side in size)
-                inputs, size = channels, [max(1, side // 2) for side in size]
-        for pair in itertools.pairwise((inputs * math.prod(size), *dense, self.outputs)):
-            yield *pair, ()
-
-    def weights_of_a_spline(self) -> int:
-        return int(self.grid["grid_size"] + self.grid["spline_order"] + 1)
-
-    def num_weights(self) -> int:
-        edges = sum(math.prod((*sizes, *kernel)) for *sizes, kernel in self.layers())
-        return edges * (self.weights_of_a_spline() if self.kind in _SPLINE_KINDS else 1)
-
-    def as_large_as(self, kind: str, narrowest: int) -> "_Half":
-        """With the widths scaled alike, to hold as many weights as they would in `kind`."""
-        if kind == self.kind or not self.widths:
-            return self
-        if self.kind == "conv":
-            # Only the convolutions: matching the last layer too would triple their arithmetic.
-            factor = math.sqrt(self.weights_of_a_spline())
-            return self._replace(widths=tuple(round(each * factor) for each in self.widths))
-        target, widest = self._replace(kind=kind).num_weights(), max(self.widths)
-
-        def scaled(width: int) -> _Half:
-            widths = (max(narrowest, round(each * width / widest)) for each in self.widths)
-            return self._replace(widths=tuple(widths))
-
-        return scaled(
-            bisect.bisect_left(range(target), target, key=lambda i: scaled(i).num_weights())
-        )
-
-    def modules(
-        self, input_range: tuple[float, float], last_bias: bool, factory: dict[str, Any]
-    ) -> Iterator[nn.Module]:
-        splines = self.kind in _SPLINE_KINDS
-        convolution, linear = (SplineConv2d, SplineLinear) if splines else (nn.Conv2d, nn.Linear)
-        flat = len(self.input_shape) == 1
-        for index, (inputs, outputs, kernel) in enumerate(self.layers()):
-            last = index == len(self.widths)
-            # Normalisation would undo a bias.
-            keywords: dict[str, Any] = factory | {"bias": last and last_bias}
-            if splines:
-                keywords |= self.grid | {"grid_range": _HIDDEN_RANGE if index else input_range}
-            if kernel:
-                yield convolution(inputs, outputs, (kernel[0], kernel[1]), 2, 1, **keywords)
-            else:
-                if not flat:
-                    yield nn.Flatten()
-                flat = True
-                yield linear(inputs, outputs, **keywords)
-            if not last:
-                # A spline can shift and scale its input for itself. ReLU cannot.
-                norm = nn.BatchNorm2d if kernel else nn.BatchNorm1d
-                yield norm(outputs, affine=not splines, **factory)
-                if not splines:
-                    yield nn.ReLU()
 
 
 def _sizes(name: str, values: Sequence[int]) -> tuple[int, ...]:

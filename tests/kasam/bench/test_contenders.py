@@ -3,7 +3,7 @@ import dataclasses
 import pytest
 import torch
 
-from conformance import relative_error
+from kasam.accuracy import relative_error
 from kasam.bench.cases import Case
 from kasam.bench.contenders import CONTENDERS, DEFAULT, Entry, Setting
 from kasam.bench.suites import SUITES

@@ -4,16 +4,10 @@ from torch import nn
 
 import kasam
 import kasam_ops
-from conformance import relative_error
+from kasam.accuracy import relative_error
 from kasam.bench import to_dense
 from kasam_ops.spec import EXTRAPOLATIONS
-
-
-def randomized(model):
-    torch.manual_seed(0)
-    for parameter in model.double().parameters():
-        nn.init.normal_(parameter, std=0.5)
-    return model
+from tool_cases import randomized
 
 
 def two_derivatives(model, x):
@@ -45,7 +39,7 @@ def test_linear_matches_the_reference_on_knots_and_off_the_range(order, extrapol
         features, 3, grid_size=4, spline_order=order, extrapolation=extrapolation
     )
     knots = torch.arange(-8, 9).double().div(2).unsqueeze(1).expand(-1, features)
-    assert_same_function(randomized(layer), torch.cat([draw(20, features), knots]))
+    assert_same_function(randomized(layer.double()), torch.cat([draw(20, features), knots]))
 
 
 @pytest.mark.parametrize("extrapolation", EXTRAPOLATIONS)
@@ -55,7 +49,7 @@ def test_sam_sums_its_densities_on_per_feature_ranges(order, extrapolation):
     layer = kasam.SAM(
         3, 2, num_basis=(4, 8, 11), grid_range=ends, spline_order=order, extrapolation=extrapolation
     )
-    assert_same_function(randomized(layer), draw(4, 5, 3))
+    assert_same_function(randomized(layer.double()), draw(4, 5, 3))
 
 
 @pytest.mark.parametrize(
@@ -73,7 +67,7 @@ def test_sam_sums_its_densities_on_per_feature_ranges(order, extrapolation):
     ],
 )
 def test_other_layers_and_options_match_the_reference(layer, shape):
-    assert_same_function(randomized(layer), draw(*shape))
+    assert_same_function(randomized(layer.double()), draw(*shape))
 
 
 def test_a_model_is_copied_and_calls_none_of_our_kernels(monkeypatch):
@@ -81,7 +75,9 @@ def test_a_model_is_copied_and_calls_none_of_our_kernels(monkeypatch):
         def forward(self, x):
             return 2 * super().forward(x)
 
-    model = randomized(nn.Sequential(Doubled(12, 3), nn.Tanh(), nn.Sequential(kasam.SAM(3))))
+    model = randomized(
+        nn.Sequential(Doubled(12, 3), nn.Tanh(), nn.Sequential(kasam.SAM(3))).double()
+    )
     dense = to_dense(model)
     assert_same_function(model, draw(5, 12), dense)
     assert dense[0].spline_weight.data_ptr() != model[0].spline_weight.data_ptr()
@@ -94,12 +90,12 @@ def test_a_model_is_copied_and_calls_none_of_our_kernels(monkeypatch):
 
 def test_it_follows_a_cast_and_a_loaded_grid():
     dense = to_dense(kasam.SplineLinear(12, 2)).double()
-    other = randomized(kasam.SplineLinear(12, 2, grid_range=(-0.3, 1.7)))
+    other = randomized(kasam.SplineLinear(12, 2, grid_range=(-0.3, 1.7)).double())
     dense.load_state_dict(other.state_dict())
     assert_same_function(other, draw(5, 12), dense)
 
 
 def test_it_traces_without_a_graph_break():
     model = nn.Sequential(kasam.SplineConv1d(2, 3, 2), kasam.SplineLinear(4, 2), kasam.SAM(2))
-    dense, x = to_dense(randomized(model)), draw(3, 2, 5)
+    dense, x = to_dense(randomized(model.double())), draw(3, 2, 5)
     assert torch.equal(torch.compile(dense, fullgraph=True, backend="eager")(x), dense(x))

@@ -9,6 +9,7 @@ import torch
 
 from kasam.bench.cases import LAYOUTS, VALUES, Case
 from kasam.bench.modes import MODES
+from kasam.models.kara import DECODER_WIDTH
 from kasam_ops.spec import EXTRAPOLATIONS, MAX_ORDER
 
 # Each is a model, whether it convolves, and whether it is called as a function.
@@ -127,7 +128,7 @@ def _edges_of_model(case: Case) -> int:
     """Roughly, and without building it."""
     if case.model == "kara":
         pixels = math.prod(case.input_shape[1:])
-        return (pixels + case.outputs) * 160 + pixels * case.outputs
+        return (pixels + case.outputs) * DECODER_WIDTH + pixels * case.outputs
     if case.model == "kasam":
         return case.inputs * (2 * case.inputs + 3 * case.outputs) + case.outputs
     return case.inputs * (1 if case.model == "activation" else case.outputs)

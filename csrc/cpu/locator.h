@@ -1,60 +1,10 @@
-// Evaluates bases and SiLU for a vector of values of one feature.
+// Finds the cells of vectors of values on a grid.
 #pragma once
 
 #include "simd.h"
 
 namespace kasam::cpu {
 namespace {
-
-// exp of values in (-inf, 0], flushed to zero before it turns subnormal.
-KASAM_INLINE Vec exp_of_negative(Vec x) {
-  using Bits = Vector<std::conditional_t<kIsFloat, uint32_t, uint64_t>>;
-  constexpr Real kLeast = kIsFloat ? -80 : -700, kRounder = kIsFloat ? 0x1.8p23 : 0x1.8p52;
-  constexpr int kMantissa = kIsFloat ? 23 : 52, kTerms = kIsFloat ? 6 : 12;
-  // ln 2 in two parts, the first short enough that its multiples are exact.
-  constexpr Real kLn2High = 0.693359375, kLn2Low = -2.12194440054690582e-4;
-  const Vec shifted = x * Real(1.4426950408889634) + kRounder, power = shifted - kRounder;
-  const Vec rest = (x - power * kLn2High) - power * kLn2Low;
-  // The Taylor series, as its even and odd halves: two short chains in place of one long one.
-  Real coefficients[kTerms + 1] = {1};
-  KASAM_UNROLL
-  for (int n = 1; n <= kTerms; ++n) coefficients[n] = coefficients[n - 1] / n;
-  const Vec square = rest * rest;
-  Vec even = splat<Vec>(coefficients[kTerms]), odd = splat<Vec>(coefficients[kTerms - 1]);
-  KASAM_UNROLL
-  for (int n = kTerms - 2; n >= 0; n -= 2) {
-    even = even * square + coefficients[n];
-    if (n > 0) odd = odd * square + coefficients[n - 1];
-  }
-  const Vec series = even + odd * rest;
-  const Vec scaled = (Vec)((Bits)series + ((Bits)shifted << kMantissa));
-  return x > kLeast ? scaled : Vec{};
-}
-
-struct Sigmoid {
-  Vec mirrored, value;
-};
-
-KASAM_INLINE Sigmoid mirrored_sigmoid(Vec x) {
-  const Vec least = splat<Vec>(Real(-1000));
-  Vec mirrored = x < -x ? x : -x;
-  mirrored = mirrored > least ? mirrored : least;
-  const Vec exp = exp_of_negative(mirrored);
-  return {mirrored, exp / (exp + Real(1))};
-}
-
-KASAM_INLINE Vec silu(const SiluDerivative<Real>& derivative, Vec x, const Sigmoid& sigmoid) {
-  return silu_value(derivative, x, sigmoid.mirrored, sigmoid.value);
-}
-
-// Writes each vector of x, activated and times any `scale`, `stride` after the one before.
-inline void apply_silu(const SiluDerivative<Real>& derivative, const Real* x, const Real* scale,
-                       int64_t count, Real* __restrict out, int64_t stride) {
-  for (int64_t at = 0; at < count; at += kLanes, out += stride) {
-    const Vec value = load(x + at), term = silu(derivative, value, mirrored_sigmoid(value));
-    store(out, scale ? term * load(scale + at) : term);
-  }
-}
 
 // The cells that `locate` can return, and so the window of weight rows that a level can touch.
 struct Reach {
@@ -77,29 +27,36 @@ KASAM_INLINE std::pair<double, double> range_of(const Problem& problem, int64_t 
                                          : ends(static_cast<float*>(bounds.data));
 }
 
-// How many channels from `first` on, up to `most`, have its range.
-inline int64_t channels_alike(const Problem& problem, int64_t first, int64_t most) {
-  if (!problem.bounds.data) return most;
-  const auto range = range_of(problem, first);
-  int64_t count = 1;
-  while (count < most && range_of(problem, first + count) == range) ++count;
-  return count;
+inline bool share_a_range(const Problem& problem, Range channels) {
+  const auto range = range_of(problem, channels.begin);
+  for (int64_t channel = channels.begin + 1; problem.bounds.data && channel < channels.end; ++channel) {
+    if (range_of(problem, channel) != range) return false;
+  }
+  return true;
 }
 
-// One feature's grid at one level.
+// One level's grid for a run of values: of one channel, or each of a channel of its own.
 class Locator {
  public:
   // `derivative` is the highest that will be evaluated.
-  Locator(const Problem& problem, int64_t channel, const Level& level, int derivative)
-      : order_(problem.order), extrapolation_(problem.extrapolation) {
-    const auto [lo, hi] = range_of(problem, channel);
+  Locator(const Problem& problem, Range channels, const Level& level, int derivative)
+      : problem_(problem), channels_(channels), order_(problem.order), extrapolation_(problem.extrapolation) {
+    const auto [lo, hi] = range_of(problem, channels.begin);
     grid_ = make_grid<Real, Real>(lo, hi, level.cells);
-    in_double_ =
-        !kIsFloat || !float_can_locate(lo, hi, level.cells, order_, derivative, extrapolation_);
+    in_double_ = !kIsFloat || !float_can_locate(lo, hi, level.cells, order_, derivative, extrapolation_);
     if (in_double_) precise_ = make_grid<double, Real>(lo, hi, level.cells);
   }
 
+  // The same for every value, unless they have channels of their own and this is a derivative.
   Real gain(int derivative) const { return basis_gain(grid_.cells_per_unit, order_, derivative); }
+
+  __attribute__((noinline)) Vec own_gains(int64_t row, int derivative) const {
+    Vec gains = {};
+    for (int lane = 0; lane < kLanes; ++lane) {
+      gains[lane] = basis_gain(Real(own_grid(row + lane).cells_per_unit), order_, derivative);
+    }
+    return gains;
+  }
 
   // Calls body(row, position, cells from `first`) for each vector of `rows`, and then the next body
   // likewise. Locating runs a batch ahead of the loads that depend on it, so the two overlap.
@@ -110,7 +67,11 @@ class Locator {
     Position<Vec> positions[kBatch];
     int32_t cells[kBatch * kLanes];
     for_blocks({0, ceil_div(rows, kLanes)}, kBatch, [&](Range batch) KASAM_LAMBDA {
-      locate_batch(x + batch.begin * kLanes, batch.size(), first, positions, cells);
+      if (channels_.size() == 1) {
+        locate_batch(x + batch.begin * kLanes, batch.size(), first, positions, cells);
+      } else {
+        locate_each(x, batch, first, positions, cells);
+      }
       const auto run = [&](auto body) KASAM_LAMBDA {
         for (int64_t at = 0; at < batch.size(); ++at) {
           body((batch.begin + at) * kLanes, positions[at], cells + at * kLanes);
@@ -121,7 +82,9 @@ class Locator {
   }
 
  private:
-  // Exact up to 2^20 turns, which takes no division.
+  static constexpr double kNearTurns = 0x1p20, kLeastWidth = 1e-300;
+
+  // Exact for values within kNearTurns, and takes no division.
   struct NearRemainder {
     double inverse_width;
 
@@ -135,8 +98,8 @@ class Locator {
   struct AnyRemainder {
     template <class V, class S>
     V operator()(V distance, S width) const {
-      for (int lane = 0; lane < kLanesOf<V>; ++lane)
-        distance[lane] = std::fmod(distance[lane], width);
+      const V widths = width + V{};
+      for (int lane = 0; lane < kLanesOf<V>; ++lane) distance[lane] = std::fmod(distance[lane], widths[lane]);
       return distance;
     }
   };
@@ -168,14 +131,42 @@ class Locator {
         });
   }
 
+  KASAM_LAMBDA Grid<double> own_grid(int64_t row) const {
+    const auto [lo, hi] = range_of(problem_, std::min(channels_.begin + row, channels_.end - 1));
+    return make_grid<double, Real>(lo, hi, int(grid_.cells));
+  }
+
+  __attribute__((noinline)) void locate_each(const Real* x, Range vectors, int32_t first,
+                                             Position<Vec>* __restrict positions, int32_t* __restrict cells) const {
+    using Doubles = Vector<double, 4>;
+    for (int64_t at = 0; at < vectors.size() * kLanes; at += 4) {
+      const int64_t row = vectors.begin * kLanes + at;
+      Grid<double, Doubles> grids{};
+      for (int lane = 0; lane < 4; ++lane) {
+        const Grid<double> own = own_grid(row + lane);
+        grids.lo[lane] = own.lo, grids.width[lane] = own.width, grids.cells = own.cells;
+        grids.cells_per_unit[lane] = own.cells_per_unit;
+        grids.least[lane] = own.least, grids.most[lane] = own.most;
+      }
+      const Position<Doubles> found = locate(__builtin_convertvector(load<Quad>(x + row), Doubles), grids,
+                                             order_, extrapolation_, AnyRemainder{});
+      const auto keep = [&](Vec& to, Doubles from) KASAM_LAMBDA {
+        store(reinterpret_cast<Real*>(&to) + at % kLanes, __builtin_convertvector(from, Quad));
+      };
+      Position<Vec>& to = positions[at / kLanes];
+      keep(to.offset, found.offset), keep(to.overshoot, found.overshoot), keep(to.inside, found.inside);
+      store(cells + at, __builtin_convertvector(found.cell, Vector<int32_t, 4>) - first);
+    }
+  }
+
   KASAM_LAMBDA bool are_near(const Real* x, int64_t vectors) const {
-    const Real reach = Real(0x1p20 * precise_.width - std::abs(precise_.lo));
+    const Real reach = Real(kNearTurns * precise_.width - std::abs(precise_.lo));
     Vec far = {};
     for (int64_t at = 0; at < vectors; ++at) {
       const Vec value = load(x + at * kLanes);
       far = (value < -value ? -value : value) > reach ? splat<Vec>(Real(1)) : far;
     }
-    return sum_lanes(far) == 0 && precise_.width > 1e-300;
+    return sum_lanes(far) == 0 && precise_.width > kLeastWidth;
   }
 
   template <class S, class Remainder>
@@ -199,8 +190,10 @@ class Locator {
     }
   }
 
-  int order_;
-  Extrapolation extrapolation_;
+  const Problem& problem_;
+ Range channels_;
+ int order_;
+ Extrapolation extrapolation_;
   bool in_double_;
   Grid<Real> grid_;
   Grid<double> precise_{};
