@@ -77,8 +77,8 @@ struct Position {
 
 // `exact_remainder(distance, width)` is fmod; it is only called for periodic splines.
 template <class S, class Ends, class V, class Remainder>
-KASAM_INLINE Position<V> locate(V x, const Grid<S, Ends>& grid, int order, Extrapolation extrapolation,
-                                Remainder exact_remainder) {
+KASAM_INLINE Position<V> locate(V x, const Grid<S, Ends>& grid, int order,
+                                Extrapolation extrapolation, Remainder exact_remainder) {
   const V zero = {}, one = splat<V>(S(1)), cells = splat<V>(grid.cells), last = cells - S(1);
   Position<V> at;
   at.overshoot = zero;

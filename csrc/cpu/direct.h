@@ -2,6 +2,7 @@
 // they lie, a whole row at a time, and locate with vector lanes over the features.
 #pragma once
 
+#include "direct_base.h"
 #include "narrow.h"
 #include "parameter_sums.h"
 #include "taps.h"
@@ -12,18 +13,27 @@ namespace {
 // Of x or y in one task, which keeps them in the cache.
 constexpr int64_t kDirectRows = 64, kDirectColumns = 2048;
 
+// Packing pays once a block of rows uses each weight often enough. The limits are measured.
+inline bool has_few_rows(const Problem& problem) {
+  const int64_t block =
+      problem.outputs <= kMostNarrowOutputs ? narrow_block_rows(problem) : most_block_rows(problem);
+  // The direct path sums a weight's gradient over every row in turn.
+  const int64_t rows =
+      std::min(all_inputs(problem).rows(), problem.grad_weight.data ? INT64_MAX : block);
+  const double busy_lanes = std::min(1.0, double(problem.groups * problem.inputs) / 4);
+  const double uses =
+      (problem.outputs >= 32 ? 2 : 0.75 * busy_lanes) * (problem.weight.dtype == kRealType ? 1 : 2);
+  return double((rows - 12) * problem.num_levels * (problem.order + 1)) <=
+         uses * double(problem.num_basis);
+}
+
 inline bool is_direct(const Problem& problem) {
-  const int64_t rows = all_inputs(problem).rows();
-  const bool narrow_but_fine = problem.outputs <= kMostNarrowOutputs && !is_narrow(problem);
-  const bool few = rows <= (problem.outputs >= 128 ? 16 : 8) ||
-                   (rows <= kDirectRows && Slab::gathers(problem, rows)) ||
-                   (rows <= 2048 && narrow_but_fine);
   // Only the input gradient reads the weights in a backward call.
   const bool reads = problem.grad_x.data || !(problem.grad_weight.data || problem.grad_base.data);
   const bool runs_along_rows =
       (problem.weight.output == 1 || problem.outputs == 1) &&
       (!problem.base.data || problem.base.input == 1 || problem.inputs == 1);
-  return few && is_pointwise(problem) && (runs_along_rows || !reads);
+  return has_few_rows(problem) && is_pointwise(problem) && (runs_along_rows || !reads);
 }
 
 // Some rows, some groups, and some inputs of each: all of them, unless there is just one group.
@@ -57,12 +67,10 @@ class DirectTask {
     });
     if (problem.base.data) {
       const Tile activated = activate(problem.derivative, scale_);
-      with_data(problem.base, [&](const auto* base) {
-        for_base_rows(problem.base, base, outputs,
-                      [&](int64_t row, int64_t first, int64_t output, auto* weights) KASAM_LAMBDA {
-                        y(row, output - outputs.begin) +=
-                            scaled_row(weights, 1).dot(&activated(row, first), inputs_.size());
-                      });
+      with_data(problem.base, [&](auto* base) {
+        for_bases(problem.base, base, outputs, activated, y,
+                  [](const BaseProducts& products, auto... tiles)
+                      KASAM_LAMBDA { products.forward(tiles...); });
       });
     }
     pixels_.write(problem.y, y, own_rows_, channels);
@@ -80,38 +88,27 @@ class DirectTask {
     }
     if (!to_base.data) return;
     const Tile activated = activate(problem.derivative, scale_);
-    for_base_rows(
-        to_base, static_cast<Real*>(to_base.data), outputs,
-        [&](int64_t row, int64_t first, int64_t output, Real* sums) KASAM_LAMBDA {
-          scaled_row(&activated(row, first), grad(row, output)).add_to(sums, inputs_.size());
-        });
+    for_bases(to_base, static_cast<Real*>(to_base.data), outputs, activated, grad,
+              [](const BaseProducts& products, auto... tiles)
+                  KASAM_LAMBDA { products.weight_gradient(tiles...); });
   }
 
-  // Calls body(pointer) for the start of each group's share of each row that `backward` adds to.
-  template <class Body>
-  void for_touched(const Table& sums, Body body) {
-    for_rows_of(sums, [&](int64_t, int64_t, int64_t, auto, const auto& blend) {
-      for (Real* row : blend.rows) body(row);
-    });
-  }
-
- private:
+  // Calls body as `for_values` does, with the rows of `sums` that `backward` adds to.
   template <class Body>
   void for_rows_of(const Table& sums, Body body) {
     for_values(sums, static_cast<Real*>(sums.data), {0, problem_.outputs}, problem_.derivative,
                scale_, body);
   }
 
+ private:
   void input_gradient(Tile grad) {
     const Problem& problem = problem_;
     const Tile slopes = zeros(channels_.size());
     if (problem.base.data) {
-      with_data(problem.base, [&](const auto* base) {
-        for_base_rows(
-            problem.base, base, {0, problem.outputs},
-            [&](int64_t row, int64_t first, int64_t output, auto* weights) KASAM_LAMBDA {
-              scaled_row(weights, grad(row, output)).add_to(&slopes(row, first), inputs_.size());
-            });
+      with_data(problem.base, [&](auto* base) {
+        for_bases(problem.base, base, {0, problem.outputs}, slopes, grad,
+                  [](const BaseProducts& products, auto... tiles)
+                      KASAM_LAMBDA { products.input_gradient(tiles...); });
       });
       const Tile activated = activate(problem.derivative + 1, {});
       for (int64_t at = 0; at < rows_ * slopes.row; ++at) slopes.data[at] *= activated.data[at];
@@ -146,17 +143,16 @@ class DirectTask {
     return out;
   }
 
-  // Calls body(row, first channel, output, that output's weights), counting within the task.
+  // Calls body(products, weights, the group's part of `by_input`, and of `by_output`).
   template <class T, class Body>
-  KASAM_LAMBDA void for_base_rows(const Table& table, T* data, Range outputs, Body body) const {
+  KASAM_LAMBDA void for_bases(const Table& table, T* data, Range outputs, Tile by_input,
+                              Tile by_output, Body body) const {
+    const BaseProducts products(rows_, inputs_.size(), outputs.size());
+    const Strided<T> all{data, table.input, table.output};
     for (int64_t group = 0; group < groups_.size(); ++group) {
-      for (int64_t output = outputs.begin; output < outputs.end; ++output) {
-        T* weights = data + ((groups_.begin + group) * problem_.outputs + output) * table.output +
-                     inputs_.begin * table.input;
-        for (int64_t row = 0; row < rows_; ++row) {
-          body(row, group * problem_.inputs, group * problem_.outputs + output, weights);
-        }
-      }
+      body(products,
+           all.at(inputs_.begin, (groups_.begin + group) * problem_.outputs + outputs.begin),
+           by_input.at(0, group * problem_.inputs), by_output.at(0, group * problem_.outputs));
     }
   }
 
@@ -179,6 +175,7 @@ class DirectTask {
         for (int64_t row = 0; row < rows; ++row) {
           for (int level = 0; level < levels; ++level) {
             Blend<decltype(count)::value, T> blend;
+            blend.bases = bases;
             KASAM_UNROLL
             for (int tap = 0; tap < decltype(count)::value;
                  ++tap, bases += kLanes, factors += kLanes) {
@@ -195,7 +192,8 @@ class DirectTask {
       Range channels = run + channels_.begin;
       if (share_a_range(problem, channels)) channels.end = channels.begin + 1;
       for (int64_t row = 0; row < rows; ++row) {
-        taps.locate(row, channels, &x_(row, run.begin), scale.data ? &scale(row, run.begin) : nullptr, run.size());
+        taps.locate(row, channels, &x_(row, run.begin),
+                    scale.data ? &scale(row, run.begin) : nullptr, run.size());
       }
       with_constant<1, kMaxOrder + 1>(problem.order + 1, [&](auto count) {
         // One output, as an activation has, is worth a build without the loops over outputs.
@@ -224,22 +222,25 @@ KASAM_INLINE void for_direct_tasks(const Problem& problem, Range groups, Range i
 
 inline void direct_forward(const Problem& problem) {
   const int threads = threads_for(pass_cycles(problem) / 2);
-  const Range groups{0, problem.groups}, outputs{0, problem.outputs};
-  const auto run = [&](Range own_groups, Range own_outputs) {
-    for_direct_tasks(problem, own_groups, {0, problem.inputs},
-                     [&](DirectTask& task) { task.forward(own_outputs); });
-  };
-  if (problem.groups >= threads && problem.outputs <= kDirectColumns) {
-    const int64_t columns = problem.groups * std::max(problem.inputs, problem.outputs);
-    const int64_t parts =
-        std::min(problem.groups, round_up(ceil_div(columns, kDirectColumns), threads));
-    return parallel_tasks(parts, threads,
-                          [&](int64_t task) { run(groups.part(task, parts), outputs); });
-  }
-  const int64_t wanted = std::min(ceil_div(threads, problem.groups), ceil_div(problem.outputs, 64));
-  const int64_t parts = round_up(ceil_div(problem.outputs, kDirectColumns), wanted);
-  parallel_tasks(problem.groups * parts, threads, [&](int64_t task) {
-    run(Range{0, 1} + task / parts, outputs.part(task % parts, parts, 16));
+  const Range rows{0, all_inputs(problem).rows()}, groups{0, problem.groups},
+      outputs{0, problem.outputs};
+  // Cuts go through the groups, then the rows, and last the outputs, which repeats the locating.
+  const int64_t columns = problem.groups * std::max(problem.inputs, problem.outputs);
+  const int64_t group_parts =
+      std::min(problem.groups, round_up(ceil_div(columns, kDirectColumns), threads));
+  const int64_t wanted = ceil_div(threads, group_parts);
+  const int64_t row_parts =
+      round_up(ceil_div(rows.size(), kDirectRows), rows.size() > 16 * wanted ? wanted : 1);
+  const int64_t output_parts =
+      group_parts < problem.groups
+          ? 1
+          : round_up(ceil_div(problem.outputs, kDirectColumns),
+                     std::min(ceil_div(wanted, row_parts), ceil_div(problem.outputs, 64)));
+  parallel_tasks(group_parts * output_parts * row_parts, threads, [&](int64_t task) {
+    const int64_t rest = task / row_parts;
+    DirectTask(problem, rows.part(task % row_parts, row_parts),
+               groups.part(rest / output_parts, group_parts), {0, problem.inputs})
+        .forward(outputs.part(rest % output_parts, output_parts, 16));
   });
 }
 
@@ -248,28 +249,44 @@ inline void direct_forward(const Problem& problem) {
 inline void backward_and_round(const Problem& problem, Range groups, Range inputs,
                                const Table& to_base, bool mostly_zero) {
   const int64_t first = groups.begin * problem.outputs, width = groups.size() * problem.outputs;
-  const int64_t size = problem.num_basis * width;
+  const int64_t bases = problem.num_basis, size = bases * width;
+  const Table& to = problem.grad_weight;
   Scratch scratch;
   Real* const data = scratch.take<Real>(inputs.size() * size);
-  const Table sums{{data - inputs.begin * size - first, kRealType}, size, {}, width, 1};
-  const auto round = [&](Real* from, int64_t rows, int64_t columns) {
-    const Table& to = problem.grad_weight;
-    const int64_t at = from - data;
-    const int64_t offset = (inputs.begin + at / size) * to.input + at % size / width * to.basis +
-                           (first + at % width) * to.output;
-    write({to, offset, to.basis, to.output}, {from, width, 1}, rows, columns);
-  };
+  // In the result's order, which for an activation has each group's bases together.
+  Table sums = to.basis < to.output ? Table{{}, bases, {}, 1, inputs.size() * bases}
+                                    : Table{{}, size, {}, width, 1};
+  sums.data = data - inputs.begin * sums.input - first * sums.output;
   const auto for_touched = [&](auto body) {
     for_direct_tasks(problem, groups, inputs,
-                     [&](DirectTask& task) { task.for_touched(sums, body); });
+                     [&](DirectTask& task) { task.for_rows_of(sums, body); });
   };
-  mostly_zero ? for_touched([&](Real* row) { fill(row, problem.outputs); })
-              : fill(data, inputs.size() * size);
+  if (mostly_zero) {
+    for_touched([](int64_t, int64_t, int64_t, auto outputs, const auto& blend) KASAM_LAMBDA {
+      for (Real* row : blend.rows) fill(row, outputs);
+    });
+  } else {
+    fill(data, inputs.size() * size);
+  }
   for_direct_tasks(problem, groups, inputs,
                    [&](DirectTask& task) { task.backward(sums, to_base); });
-  if (mostly_zero) return for_touched([&](Real* row) { round(row, 1, problem.outputs); });
-  for (int64_t input = 0; input < inputs.size(); ++input)
-    round(data + input * size, problem.num_basis, width);
+  if (!mostly_zero) {
+    for (int64_t at = 0; at < inputs.size(); ++at) {
+      write({to, (inputs.begin + at) * to.input + first * to.output, to.basis, to.output},
+            {data + at * sums.input, sums.basis, sums.output}, bases, width);
+    }
+    return;
+  }
+  for_touched([&](int64_t, int64_t channel, int64_t output, auto outputs, const auto& blend) {
+    const int64_t origin =
+        (inputs.begin + channel % problem.inputs) * to.input + (first + output) * to.output;
+    with_data(to, [&](auto* result) KASAM_LAMBDA {
+      for (size_t tap = 0; tap < std::size(blend.rows); ++tap) {
+        convert_row<Write::kAssign>(result + origin + blend.bases[tap * kLanes] * to.basis,
+                                    blend.rows[tap], outputs);
+      }
+    });
+  });
 }
 
 inline void direct_backward(const Problem& problem) {

@@ -87,7 +87,7 @@ struct Entries {
   }
 
   // `channels` is the feature's, or one for each row.
- void locate_feature(const Problem& problem, int64_t feature, Range channels, const Real* x,
+  void locate_feature(const Problem& problem, int64_t feature, Range channels, const Real* x,
                       const Real* scale, int64_t rows) const {
     Real* out = values + feature * per_feature() * kLanes;
     for (int level = 0; level < levels; ++level, out += taps * kLanes) {
@@ -108,14 +108,14 @@ struct Entries {
                     const Real* scale, int64_t rows, int32_t* __restrict cells_out,
                     Real* __restrict out) const {
     const Locator locator(problem, channels, level, derivative);
- const Vec shared_gain = splat<Vec>(locator.gain(derivative));
- const bool own_gains = channels.size() > 1 && derivative > 0;
+    const Vec shared_gain = splat<Vec>(locator.gain(derivative));
+    const bool own_gains = channels.size() > 1 && derivative > 0;
     const int32_t first = reach_of(problem, level).first;
     locator.for_located(
         x, rows, first,
         [&](int64_t row, const Position<Vec>& at, const int32_t* cells) KASAM_LAMBDA {
           const Vec gain = own_gains ? locator.own_gains(row, derivative) : shared_gain;
-Vec bases[Order + 1];
+          Vec bases[Order + 1];
           basis_values<Real, Order, Steps>(at, derivative, problem.extrapolation,
                                            scale ? gain * load(scale + row) : gain, bases);
           store(cells_out, load<Indices>(cells));

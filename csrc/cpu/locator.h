@@ -29,7 +29,8 @@ KASAM_INLINE std::pair<double, double> range_of(const Problem& problem, int64_t 
 
 inline bool share_a_range(const Problem& problem, Range channels) {
   const auto range = range_of(problem, channels.begin);
-  for (int64_t channel = channels.begin + 1; problem.bounds.data && channel < channels.end; ++channel) {
+  for (int64_t channel = channels.begin + 1; problem.bounds.data && channel < channels.end;
+       ++channel) {
     if (range_of(problem, channel) != range) return false;
   }
   return true;
@@ -40,10 +41,14 @@ class Locator {
  public:
   // `derivative` is the highest that will be evaluated.
   Locator(const Problem& problem, Range channels, const Level& level, int derivative)
-      : problem_(problem), channels_(channels), order_(problem.order), extrapolation_(problem.extrapolation) {
+      : problem_(problem),
+        channels_(channels),
+        order_(problem.order),
+        extrapolation_(problem.extrapolation) {
     const auto [lo, hi] = range_of(problem, channels.begin);
     grid_ = make_grid<Real, Real>(lo, hi, level.cells);
-    in_double_ = !kIsFloat || !float_can_locate(lo, hi, level.cells, order_, derivative, extrapolation_);
+    in_double_ =
+        !kIsFloat || !float_can_locate(lo, hi, level.cells, order_, derivative, extrapolation_);
     if (in_double_) precise_ = make_grid<double, Real>(lo, hi, level.cells);
   }
 
@@ -99,7 +104,8 @@ class Locator {
     template <class V, class S>
     V operator()(V distance, S width) const {
       const V widths = width + V{};
-      for (int lane = 0; lane < kLanesOf<V>; ++lane) distance[lane] = std::fmod(distance[lane], widths[lane]);
+      for (int lane = 0; lane < kLanesOf<V>; ++lane)
+        distance[lane] = std::fmod(distance[lane], widths[lane]);
       return distance;
     }
   };
@@ -137,7 +143,8 @@ class Locator {
   }
 
   __attribute__((noinline)) void locate_each(const Real* x, Range vectors, int32_t first,
-                                             Position<Vec>* __restrict positions, int32_t* __restrict cells) const {
+                                             Position<Vec>* __restrict positions,
+                                             int32_t* __restrict cells) const {
     using Doubles = Vector<double, 4>;
     for (int64_t at = 0; at < vectors.size() * kLanes; at += 4) {
       const int64_t row = vectors.begin * kLanes + at;
@@ -148,13 +155,14 @@ class Locator {
         grids.cells_per_unit[lane] = own.cells_per_unit;
         grids.least[lane] = own.least, grids.most[lane] = own.most;
       }
-      const Position<Doubles> found = locate(__builtin_convertvector(load<Quad>(x + row), Doubles), grids,
-                                             order_, extrapolation_, AnyRemainder{});
+      const Position<Doubles> found = locate(__builtin_convertvector(load<Quad>(x + row), Doubles),
+                                             grids, order_, extrapolation_, AnyRemainder{});
       const auto keep = [&](Vec& to, Doubles from) KASAM_LAMBDA {
         store(reinterpret_cast<Real*>(&to) + at % kLanes, __builtin_convertvector(from, Quad));
       };
       Position<Vec>& to = positions[at / kLanes];
-      keep(to.offset, found.offset), keep(to.overshoot, found.overshoot), keep(to.inside, found.inside);
+      keep(to.offset, found.offset), keep(to.overshoot, found.overshoot),
+          keep(to.inside, found.inside);
       store(cells + at, __builtin_convertvector(found.cell, Vector<int32_t, 4>) - first);
     }
   }
@@ -191,9 +199,9 @@ class Locator {
   }
 
   const Problem& problem_;
- Range channels_;
- int order_;
- Extrapolation extrapolation_;
+  Range channels_;
+  int order_;
+  Extrapolation extrapolation_;
   bool in_double_;
   Grid<Real> grid_;
   Grid<double> precise_{};

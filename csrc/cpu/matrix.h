@@ -100,6 +100,25 @@ KASAM_INLINE void put_one(To& to, From from) {
   to = To(How == Write::kAdd ? Real(to) + Real(from) : Real(from));
 }
 
+template <Write How, class To, class From>
+KASAM_INLINE void convert_row(To* __restrict to, From* __restrict from, int64_t count) {
+  int64_t at = 0;
+#ifdef __F16C__
+  if constexpr (How == Write::kAssign &&
+                (std::is_same_v<To, Float16> || std::is_same_v<From, Float16>)) {
+    for (; at + 8 <= count; at += 8) {
+      const auto values = load_as<Vector<float, 8>>(from + at);
+      if constexpr (std::is_same_v<To, Float16>) {
+        store(&to[at].bits, _mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
+      } else {
+        store(to + at, values);
+      }
+    }
+  }
+#endif
+  for (; at < count; ++at) put_one<How>(to[at], from[at]);
+}
+
 // Copies `Rows` contiguous rows together, which spreads the loops' overhead when they are short.
 template <Write How, int Rows, class To, class From>
 KASAM_INLINE void copy_rows(Strided<To> to, Strided<From> from, int64_t count) {
@@ -111,11 +130,8 @@ KASAM_INLINE void copy_rows(Strided<To> to, Strided<From> from, int64_t count) {
       }
     });
   } else {
-    for (int r = 0; r < Rows; ++r) {
-      To* __restrict target = to.data + r * to.row;
-      const From* __restrict source = from.data + r * from.row;
-      for (int64_t at = 0; at < count; ++at) put_one<How>(target[at], source[at]);
-    }
+    for (int r = 0; r < Rows; ++r)
+      convert_row<How>(to.data + r * to.row, from.data + r * from.row, count);
   }
 }
 

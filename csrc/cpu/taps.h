@@ -11,6 +11,7 @@ template <int Count, class T>
 struct Blend {
   T* rows[Count];
   Real factors[Count];
+  const int32_t* bases;  // where known, each row's basis, kLanes after the one before
 
   template <class V>
   KASAM_LAMBDA V at(int64_t column, V sum) const {
@@ -61,7 +62,7 @@ struct Blend {
 
 template <class T>
 KASAM_INLINE Blend<1, T> scaled_row(T* row, Real factor) {
-  return {{row}, {factor}};
+  return {{row}, {factor}, nullptr};
 }
 
 // Entries without a base term, and beside each of their values its row of the weight. A basis that

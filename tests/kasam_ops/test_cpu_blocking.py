@@ -38,7 +38,13 @@ CASES = {
     "few rows, float16": Case(rows=2, inputs=21, outputs=43, dtype=torch.float16),
     "few rows, bfloat16": Case(rows=2, inputs=21, outputs=43, dtype=torch.bfloat16),
     "few rows, large K": Case(rows=21, inputs=5, outputs=70, densities=(400,)),
-    "gathered": Case(rows=77, inputs=5, outputs=70, densities=(600,)),
+    "blocks of few rows": Case(rows=150, inputs=5, outputs=70, densities=(600,)),
+    "gathered": Case(rows=77, inputs=5, outputs=70, densities=(600,), strided=True),
+    "gathered convolution": conv((5,), (3,), rows=3, inputs=5, outputs=70, densities=(600,)),
+    "few rows and inputs, groups": Case(rows=9, inputs=2, outputs=19, groups=3),
+    "few rows, an activation rounded": Case(
+        rows=7, inputs=1, outputs=1, groups=70, densities=(40,), dtype=torch.float16
+    ),
     "few rows, rounded in parts": Case(
         rows=3, inputs=9, outputs=7, groups=5, densities=(900,), dtype=torch.bfloat16
     ),
@@ -55,7 +61,9 @@ CASES = {
     "narrow but fine, strided": Case(
         rows=150, inputs=2, outputs=1, groups=3, densities=(900,), strided=True
     ),
-    "gathered periodic": Case(rows=70, outputs=6, densities=(600,), extrapolation="periodic"),
+    "gathered periodic": Case(
+        rows=70, outputs=6, densities=(600,), extrapolation="periodic", strided=True
+    ),
     "narrow row blocks": Case(rows=9001, inputs=3, outputs=1),
     "narrow channel blocks": Case(rows=1100, inputs=37, outputs=2, order=5),
     "narrow group blocks": Case(rows=130, inputs=3, outputs=1, groups=23),
@@ -115,7 +123,7 @@ def test_random_splits_agree_with_the_reference(seed, threads):
         check(dataclasses.replace(case, dtype=torch.float64), "cpu", second_order=True)
 
 
-@pytest.mark.parametrize("rows", [17, 40, 700])
+@pytest.mark.parametrize("rows", [25, 40, 700])
 def test_values_in_part_of_the_range_agree_with_the_reference(rows, build):
     """Only the rows of the weight between their least and greatest cell are packed."""
     x = (torch.rand(rows, 9) / 4 + torch.linspace(-1.4, 1.2, 9)).double().requires_grad_()
