@@ -1,5 +1,6 @@
 """Each value's window of order + 1 bases, as `spline_basis` returns it."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ import kasam_ops  # routing imports this module, so it is looked up at call time
 from kasam_ops import local_basis
 from kasam_ops.backends import choice, cpu, dense, select
 from kasam_ops.spec import Call, Spec, compute_dtype
+from kasam_ops.torch_internals import eager_apply
 
 Window = tuple[Tensor, Tensor]
 
@@ -23,13 +25,22 @@ def window(spec: Spec, bounds: Tensor | None, x: Tensor, num_basis: int, derivat
 
 def routed(call: Call, bounds: Tensor | None, x: Tensor, num_basis: int) -> Window:
     routing = kasam_ops.routing
-    eager = routing.choose_route((bounds, x)) in (routing.KERNEL, routing.AUTOGRAD)
+    route = routing.choose_route((bounds, x))
+    eager = route is routing.KERNEL or route is routing.AUTOGRAD
     if eager and call.backend != "reference" and not x.is_meta and x.numel():
         kernels: object = select(call.backend, x.device)
         if kernels is cpu:
-            found: Window = _NativeWindow.apply(call, bounds, x, num_basis)
-            return found
+            run = _natively if route is routing.KERNEL else _differentiably
+            return run(call, bounds, x, num_basis)
     return _in_stock_operators(call, bounds, x, num_basis)
+
+
+def _natively(call: Call, bounds: Tensor | None, x: Tensor, num_basis: int) -> Window:
+    first = x.new_empty(x.shape, dtype=torch.int64)
+    values = x.new_empty((*x.shape, call.spec.order + 1))
+    features = 1 if bounds is None else x.shape[-1]
+    cpu.basis(call, bounds, x.reshape(-1, features), num_basis, first, values)
+    return first, values
 
 
 class _NativeWindow(torch.autograd.Function):
@@ -37,11 +48,7 @@ class _NativeWindow(torch.autograd.Function):
     def forward(ctx: Any, call: Call, bounds: Tensor | None, x: Tensor, num_basis: int) -> Window:
         ctx.arguments = call, bounds, num_basis
         ctx.save_for_backward(x)
-        first = x.new_empty(x.shape, dtype=torch.int64)
-        values = x.new_empty((*x.shape, call.spec.order + 1))
-        features = 1 if bounds is None else x.shape[-1]
-        cpu.basis(call, bounds, x.reshape(-1, features), num_basis, first, values)
-        return first, values
+        return _natively(call, bounds, x, num_basis)
 
     @staticmethod
     def backward(ctx: Any, _: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -49,6 +56,9 @@ class _NativeWindow(torch.autograd.Function):
         (x,) = ctx.saved_tensors
         slopes = routed(call.differentiated(), bounds, x.to(compute_dtype(x.dtype)), num_basis)[1]
         return None, None, (grad * slopes).sum(-1).to(x.dtype), None
+
+
+_differentiably: Callable[..., Window] = eager_apply(_NativeWindow)
 
 
 def _in_stock_operators(call: Call, bounds: Tensor | None, x: Tensor, num_basis: int) -> Window:

@@ -239,6 +239,25 @@ void copy_matrix(Strided<To> to, Strided<From> from, int64_t rows, int64_t colum
     to = to.transposed(), from = from.transposed();
     std::swap(rows, columns);
   }
+  if constexpr (!std::is_same_v<To, From> && How == Write::kAssign) {
+    // Short rows convert as one long one if their 16-bit side has no gaps.
+    constexpr bool kWidens = std::is_same_v<To, Real>;
+    const bool gapless =
+        kWidens ? from.row == columns && from.column == 1 : to.row == columns && to.column == 1;
+    if (gapless && columns < 4 * kLanes && columns % kLanes && rows > 4) {
+      Real buffer[4 * kLanes * 32];
+      const Tile between{buffer, columns, 1};
+      return for_blocks({0, rows}, std::size(buffer) / columns / kLanes * kLanes, [&](Range r) {
+        if constexpr (kWidens) {
+          convert_row<How>(buffer, &from(r.begin, 0), r.size() * columns);
+          copy_matrix(to.at(r.begin, 0), between, r.size(), columns);
+        } else {
+          copy_matrix(between, from.at(r.begin, 0), r.size(), columns);
+          convert_row<How>(&to(r.begin, 0), buffer, r.size() * columns);
+        }
+      });
+    }
+  }
   if (from.column == 1 && to.column == 1) {
     copy_contiguous<How>(to, from, rows, columns);
   } else if (from.column == 0 && to.column == 1) {

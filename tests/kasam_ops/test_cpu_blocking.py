@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from conformance import Case, check, random_case, random_conv_case
-from kasam_ops import spline_linear, use_backend
+from kasam_ops import spline_basis, spline_linear, use_backend
 from kasam_ops.backends import cpu
 
 pytestmark = pytest.mark.skipif(not cpu.instruction_sets(), reason="the C++ kernels are not built")
@@ -156,3 +156,15 @@ def test_every_16_bit_value_converts_as_in_torch(dtype, rows, build):
     y = spline_linear(x, weight.t().contiguous()[None], spline_order=1)[0]
     expected = (weight.float() / 2).sum(1).to(dtype)
     torch.testing.assert_close(y, expected, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("order", range(6))
+@pytest.mark.parametrize("own_ranges", [False, True])
+def test_basis_windows_across_blocks_agree_with_stock_operators(order, own_ranges, build):
+    x = torch.randn(150, 19) * 1.5
+    grid_range = (-1 - torch.rand(19), 1.0) if own_ranges else (-1.0, 1.0)
+    found = []
+    for backend in ("cpu", "torch"):
+        with use_backend(backend):
+            found.append(spline_basis(x, 9, spline_order=order, grid_range=grid_range))
+    torch.testing.assert_close(*found)
