@@ -13,6 +13,7 @@ from kasam_ops.spec import Call, Spec, compute_dtype
 from kasam_ops.torch_internals import is_synchronized_by_ddp
 
 _NUMBERS_TO_SORT_A_TAP = 16
+_NUMBERS_TO_INDEX_A_ROW = 4
 
 
 def refuse_under_ddp(weight: Tensor) -> None:
@@ -28,7 +29,8 @@ def dense_is_cheaper(spec: Spec, x: Tensor, weight: Tensor) -> bool:
     """Whether the table is no larger than the result may be, or than sorting the taps takes."""
     _, num_basis, outputs = weight.shape
     taps = x.shape[0] * (spec.order + 1) * max(1, len(spec.densities))
-    return num_basis * outputs <= taps * max(outputs, _NUMBERS_TO_SORT_A_TAP * spec.groups)
+    table = num_basis * (outputs + _NUMBERS_TO_INDEX_A_ROW)
+    return num_basis <= taps or table <= taps * _NUMBERS_TO_SORT_A_TAP * spec.groups
 
 
 def from_dense(call: Call, gradient: Tensor) -> Tensor:
@@ -99,8 +101,11 @@ def _native_weight_gradient(
 def _compact(sums: Tensor, pairs: Tensor, shape: torch.Size, num_basis: int = 0) -> Tensor:
     """`_assemble` in place. With `num_basis`, `sums` has every row and `pairs` is just room."""
     count = cpu.compact_rows(sums, pairs, num_basis)
-    values = sums if count == sums.shape[0] else sums[:count]
-    return _coalesced(pairs.as_strided((2, count), (1, 2)), values, shape)
+    if 2 * count < sums.shape[0]:  # a view would keep the rest alive
+        sums, pairs = sums[:count].clone(), pairs[:count].clone()
+    elif count < sums.shape[0]:
+        sums, pairs = sums[:count], pairs[:count]
+    return _coalesced(pairs.t(), sums, shape)
 
 
 def _assemble(rows: Tensor, values: Tensor, shape: torch.Size) -> Tensor:

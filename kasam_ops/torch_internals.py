@@ -13,6 +13,8 @@ _PRE_DISPATCH = torch._C.DispatchKey.PreDispatch
 _Kind = _functorch.TransformType
 
 assert_async = torch._assert_async
+# `torch.compiler.disable`, without importing the compiler until the function is called.
+never_compiled = torch._disable_dynamo
 # A Function that `torch.func` leaves to one level of its stack.
 SingleLevelFunction = torch.autograd.function._SingleLevelFunction
 below_autograd = torch._C._AutoDispatchBelowAutograd

@@ -146,3 +146,12 @@ def test_a_compiler_error_fails_the_build(dist, tmp_path):
     assert result.returncode != 0
     assert "not_there.h" in result.stdout
     assert not list(source.glob("dist/*.whl"))
+
+
+@pytest.mark.skipif(not shutil.which("clang++"), reason="needs Clang")
+@pytest.mark.parametrize(("vector_bytes", "real"), [(16, "double"), (64, "float")])
+def test_clang_accepts_the_kernels(vector_bytes, real):
+    """GCC usually builds them, and allows more on vectors than Clang does."""
+    build = ["-DKASAM_ISA=baseline", f"-DKASAM_VECTOR_BYTES={vector_bytes}", f"-DKASAM_REAL={real}"]
+    source = ROOT / "csrc" / "cpu" / "kernels.cpp"
+    subprocess.run(["clang++", "-std=c++17", "-fsyntax-only", *build, source], check=True)

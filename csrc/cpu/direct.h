@@ -1,5 +1,5 @@
-// The kernels for a few rows. Packing would cost more than the sums, so they read the weights where
-// they lie, a whole row at a time, and locate with vector lanes over the features.
+// The kernels for a batch that is small beside K. Packing would cost more than the sums, so they
+// read the weights where they lie, a whole row at a time, and locate with lanes over the features.
 #pragma once
 
 #include "direct_base.h"
@@ -13,13 +13,13 @@ namespace {
 // Of x or y in one task, which keeps them in the cache.
 constexpr int64_t kDirectRows = 64, kDirectColumns = 2048;
 
-// Packing pays once a block of rows uses each weight often enough. The limits are measured.
-inline bool has_few_rows(const Problem& problem) {
+// It pays once a block of rows uses each weight often enough. The limits are measured.
+inline bool packing_would_not_pay(const Problem& problem) {
   const int64_t block =
       problem.outputs <= kMostNarrowOutputs ? narrow_block_rows(problem) : most_block_rows(problem);
-  // The direct path sums a weight's gradient over every row in turn.
-  const int64_t rows =
-      std::min(all_inputs(problem).rows(), problem.grad_weight.data ? INT64_MAX : block);
+  const int64_t all_rows = all_inputs(problem).rows(), rows = std::min(all_rows, block);
+  // The direct path sums a gradient over every row in turn, which would lose digits.
+  if (all_rows > 2048 && (problem.grad_weight.data || problem.grad_base.data)) return false;
   const double busy_lanes = std::min(1.0, double(problem.groups * problem.inputs) / 4);
   const double uses =
       (problem.outputs >= 32 ? 2 : 0.75 * busy_lanes) * (problem.weight.dtype == kRealType ? 1 : 2);
@@ -33,7 +33,7 @@ inline bool is_direct(const Problem& problem) {
   const bool runs_along_rows =
       (problem.weight.output == 1 || problem.outputs == 1) &&
       (!problem.base.data || problem.base.input == 1 || problem.inputs == 1);
-  return has_few_rows(problem) && is_pointwise(problem) && (runs_along_rows || !reads);
+  return packing_would_not_pay(problem) && is_pointwise(problem) && (runs_along_rows || !reads);
 }
 
 // Some rows, some groups, and some inputs of each: all of them, unless there is just one group.

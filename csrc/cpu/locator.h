@@ -52,9 +52,9 @@ class Locator {
     if (in_double_) precise_ = make_grid<double, Real>(lo, hi, level.cells);
   }
 
-  // The same for every value, unless they have channels of their own and this is a derivative.
   Real gain(int derivative) const { return basis_gain(grid_.cells_per_unit, order_, derivative); }
 
+  // `gain` for values with channels of their own: a derivative's depends on the range.
   __attribute__((noinline)) Vec own_gains(int64_t row, int derivative) const {
     Vec gains = {};
     for (int lane = 0; lane < kLanes; ++lane) {
@@ -87,16 +87,13 @@ class Locator {
   }
 
  private:
-  static constexpr double kNearTurns = 0x1p20, kLeastWidth = 1e-300;
+  static constexpr double kNearTurns = 0x1p20;
 
-  // Exact for values within kNearTurns, and takes no division.
+  // For values within kNearTurns of the range.
   struct NearRemainder {
-    double inverse_width;
-
     template <class V, class S>
     KASAM_LAMBDA V operator()(V distance, S width) const {
-      const V rest = distance - floor_small<S>(distance * S(inverse_width)) * width;
-      return rest >= width ? rest - width : rest;
+      return distance - floor_small<S>(distance / width) * width;
     }
   };
 
@@ -128,8 +125,7 @@ class Locator {
         int(extrapolation_), [&](auto index) KASAM_LAMBDA {
           constexpr auto kExtrapolation = Extrapolation(decltype(index)::value);
           if constexpr (kExtrapolation == Extrapolation::kPeriodic) {
-            if (are_near(x, vectors))
-              return run(precise_, kExtrapolation, NearRemainder{1 / precise_.width});
+            if (are_near(x, vectors)) return run(precise_, kExtrapolation, NearRemainder{});
           } else if constexpr (kIsFloat) {
             if (!in_double_) return run(grid_, kExtrapolation, AnyRemainder{});
           }
@@ -174,7 +170,7 @@ class Locator {
       const Vec value = load(x + at * kLanes);
       far = (value < -value ? -value : value) > reach ? splat<Vec>(Real(1)) : far;
     }
-    return sum_lanes(far) == 0 && precise_.width > kLeastWidth;
+    return sum_lanes(far) == 0;
   }
 
   template <class S, class Remainder>

@@ -17,6 +17,7 @@ struct Build {
 };
 
 #ifdef KASAM_X86
+// Every such processor has F16C too, which older Clangs cannot ask about.
 bool has_avx2() { return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"); }
 
 bool has_avx512() {

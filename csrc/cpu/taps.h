@@ -87,7 +87,7 @@ class Taps {
         Indices row =
             load<Indices>(entries_.cells + vector * entries_.cells_stride + unit * kLanes) + first;
         int64_t at = vector * entries_.values_stride + unit * taps * kLanes;
-        for (int tap = 0; tap < taps; ++tap, ++row, at += kLanes) {
+        for (int tap = 0; tap < taps; ++tap, row += 1, at += kLanes) {
           if (periodic) row = row == level.num_basis ? Indices{} : row;
           const Indices stored = clamp(row, Indices{}, level.num_basis - 1 + Indices{});
           store(rows_ + at, stored + level.first_row);

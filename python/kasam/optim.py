@@ -10,7 +10,7 @@ from torch.optim.optimizer import ParamsT
 
 from kasam_ops.backends import cpu
 from kasam_ops.checks import DTYPES
-from kasam_ops.torch_internals import is_readable
+from kasam_ops.torch_internals import is_readable, never_compiled
 
 _ADAM_OPTIONS = ("lr", "eps", "weight_decay", "decoupled_weight_decay", "amsgrad", "maximize")
 
@@ -57,7 +57,10 @@ class LazyAdam(torch.optim.Optimizer):
         for group in self.param_groups:
             self._check_group(group)
         for group in self.param_groups:
-            self._step_group(group)
+            if _has_sparse_gradient(group):
+                self._step_group_eagerly(group)
+            else:
+                self._step_group(group)
         return loss
 
     def _check_group(self, group: dict[str, Any]) -> None:
@@ -75,6 +78,11 @@ class LazyAdam(torch.optim.Optimizer):
                     f"shape {tuple(parameter.shape)}: it belongs to another model or grid"
                 )
 
+    @never_compiled
+    def _step_group_eagerly(self, group: dict[str, Any]) -> None:
+        """The compiler fails on a sparse tensor's values."""
+        self._step_group(group)
+
     def _step_group(self, group: dict[str, Any]) -> None:
         moments = ["exp_avg", "exp_avg_sq"] + ["max_exp_avg_sq"] * group["amsgrad"]
         updated, gradients, steps, copies = [], [], [], []
@@ -88,6 +96,8 @@ class LazyAdam(torch.optim.Optimizer):
                 state["step"] = torch.zeros((), dtype=torch.float32, device=device)
                 state.update({name: torch.zeros_like(parameter) for name in moments})
             tensors = [parameter, *(state[name] for name in moments)]
+            if gradient.is_sparse and not gradient.sparse_dim():  # its one row is the whole tensor
+                gradient = torch.empty_like(parameter).copy_(gradient.to_dense())
             if gradient.is_sparse:
                 gradient = gradient.coalesce()
                 if _fits_the_kernel(gradient, tensors):
@@ -120,6 +130,10 @@ class LazyAdam(torch.optim.Optimizer):
         )
         for destination, index, rows in copies:
             destination.index_put_(index, rows)
+
+
+def _has_sparse_gradient(group: dict[str, Any]) -> bool:
+    return any(each.grad is not None and each.grad.is_sparse for each in group["params"])
 
 
 def _fits_the_kernel(gradient: Tensor, tensors: list[Tensor]) -> bool:

@@ -28,6 +28,13 @@ def layer(sparse):
     return kasam.SplineLinear(3, 2, grid_size=100, sparse=sparse, dtype=torch.float64)
 
 
+def with_sparse_axes(tensor, axes):
+    if axes:
+        return tensor.to_sparse(axes)
+    indices = torch.empty(0, 1, dtype=torch.int64)
+    return torch.sparse_coo_tensor(indices, tensor[None], tensor.shape, check_invariants=True)
+
+
 def batches(count=4):
     return torch.rand(count, 6, 3, dtype=torch.float64, generator=torch.Generator().manual_seed(1))
 
@@ -59,19 +66,30 @@ def test_touched_rows_get_adam_and_the_rest_keep_their_bits(options):
 
 @pytest.mark.parametrize("options", OPTIONS)
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize(("sparse_axes", "contiguous"), [(1, True), (3, True), (2, False)])
+@pytest.mark.parametrize(
+    ("sparse_axes", "contiguous"), [(1, True), (3, True), (2, False), (0, False)]
+)
 def test_a_gradient_that_holds_every_row_gets_adam(options, dtype, sparse_axes, contiguous):
     start = torch.randn(50, 9, 37).to(dtype)
     lazy = torch.nn.Parameter(start.clone() if contiguous else start.mT.contiguous().mT)
     plain = torch.nn.Parameter(start.double())
     optimizers = LazyAdam([lazy], 0.1, **options), torch.optim.Adam([plain], 0.1, **options)
     for size in (4, 1, 2):
-        gradient = (size * (1 + torch.rand_like(start)) * torch.randn_like(start).sign()).to(dtype)
-        lazy.grad, plain.grad = gradient.to_sparse(sparse_axes), gradient.double()
+        gradient = size * (1 + torch.rand_like(start)).copysign(torch.randn_like(start))
+        lazy.grad, plain.grad = with_sparse_axes(gradient, sparse_axes), gradient.double()
         for optimizer in optimizers:
             optimizer.step()
     assert_close(lazy, plain, dtype)
     assert_close(optimizers[0].state[lazy], optimizers[1].state[plain], dtype)
+
+
+def test_a_compiled_step_takes_sparse_gradients():
+    models = layer(True), layer(True)
+    compiled, eager = (LazyAdam(each.parameters(), 0.01) for each in models)
+    compiled.step = torch.compile(compiled.step, backend="aot_eager")
+    train(models[0], compiled, batches())
+    train(models[1], eager, batches())
+    torch.testing.assert_close(models[0].state_dict(), models[1].state_dict())
 
 
 def test_a_step_between_forward_and_backward_is_noticed():

@@ -146,6 +146,19 @@ def test_a_million_rows_in_one_cell_sum_accurately(outputs):
     torch.testing.assert_close(weight.grad.double(), single.grad * rows, rtol=3e-5, atol=0)
 
 
+def test_many_rows_on_a_fine_grid_sum_the_base_gradient_accurately():
+    x, base = torch.ones(100_000, 4), torch.zeros(1, 4, requires_grad=True)
+    spline_linear(x, torch.zeros(4, 50_000, 1), base_weight=base).mean().backward()
+    torch.testing.assert_close(base.grad, torch.nn.functional.silu(x[:1]), rtol=3e-5, atol=0)
+
+
+@pytest.mark.parametrize("neighbour", [0.5, 1e9])
+def test_a_periodic_value_just_below_the_range_is_in_the_last_cell(neighbour, build):
+    x, weight = torch.tensor([[-1e-20], [neighbour]]), torch.arange(4.0).view(1, 4, 1)
+    y = spline_linear(x, weight, grid_range=(0, 1), spline_order=0, extrapolation="periodic")
+    assert y[0] == 3
+
+
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("rows", [1, 17])
 def test_every_16_bit_value_converts_as_in_torch(dtype, rows, build):

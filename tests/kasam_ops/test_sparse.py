@@ -197,3 +197,11 @@ def test_memory_does_not_grow_with_rows_times_inputs_times_outputs():
     y = kasam_ops.spline_linear(torch.rand(rows, inputs) / 100, weight, sparse=True).sum()
     largest = largest_allocation(lambda: torch.autograd.grad(y, weight, retain_graph=True))
     assert 0 < largest < rows * inputs * outputs
+
+
+def test_a_gradient_of_few_rows_does_not_keep_a_whole_table_alive():
+    weight = torch.zeros(8, 4000, 1, requires_grad=True)
+    y = kasam_ops.spline_linear(torch.full((1000, 8), 0.3), weight, sparse=True)
+    (gradient,) = torch.autograd.grad(y.sum(), weight)
+    for part in (gradient.values(), gradient.indices()):
+        assert 0 < part.untyped_storage().nbytes() <= 2 * part.nbytes

@@ -202,3 +202,8 @@ def test_shared_hooks_run_on_the_new_module():
     internals.share_call_hooks(old, new)
     new(X.clone().requires_grad_()).sum().backward()
     assert seen == ["before", "after", "backward"]
+
+
+def test_a_function_that_is_never_compiled_runs_eagerly_inside_a_compiled_one():
+    inner = internals.never_compiled(lambda x: x + torch.compiler.is_compiling())
+    assert torch.compile(lambda x: inner(x * 2), backend="eager")(torch.ones(())) == 2
