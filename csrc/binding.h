@@ -56,10 +56,22 @@ static inline int64_t integer(PyObject* tuple, Py_ssize_t index) {
   return integer(item(tuple, index));
 }
 
+// A tensor's memory, or null for None.
+template <class T>
+T* data_of(PyObject* tensor) {
+  if (tensor == Py_None) return nullptr;
+  void* data = PyLong_AsVoidPtr(Owned(PyObject_CallMethodObjArgs(tensor, names.data_ptr, nullptr)));
+  if (!data) throw std::invalid_argument("a tensor has no memory: its storage was freed");
+  return static_cast<T*>(data);
+}
+
+static inline Owned shape_of(PyObject* tensor) {
+  return Owned(PyObject_GetAttr(tensor, names.shape));
+}
+
 // Fills the pointer and dtype, and returns the strides.
 static inline Owned read_view(PyObject* tensor, View& view) {
-  view.data = PyLong_AsVoidPtr(Owned(PyObject_CallMethodObjArgs(tensor, names.data_ptr, nullptr)));
-  if (!view.data) throw std::invalid_argument("a tensor has no memory: its storage was freed");
+  view.data = data_of<void>(tensor);
   const Owned dtype(PyObject_GetAttr(tensor, names.dtype));
   int index = 0;
   while (item(names.dtypes, index) != dtype) ++index;
@@ -155,8 +167,8 @@ static inline void read_call(PyObject* call, int64_t num_basis, Problem& problem
 static inline int read_operands(PyObject* const* args, Problem& problem) {
   PyObject* spec = item(args[0], 0);
   const int axes = int(PyTuple_Size(item(spec, kStride)));
-  const Owned x_shape(PyObject_GetAttr(args[2], names.shape));
-  const Owned weight_shape(PyObject_GetAttr(args[4], names.shape));
+  const Owned x_shape = shape_of(args[2]);
+  const Owned weight_shape = shape_of(args[4]);
   read_call(args[0], integer(weight_shape, axes + 1), problem);
   problem.samples = integer(x_shape, 0);
   problem.inputs = integer(weight_shape, 0);

@@ -8,7 +8,7 @@ from torch import Tensor
 
 import kasam_ops  # routing imports this module, so it is looked up at call time
 from kasam_ops import local_basis
-from kasam_ops.backends import choice, cpu, dense, select
+from kasam_ops.backends import choice, cpu, dense, selects_cpu
 from kasam_ops.spec import Call, Spec, compute_dtype
 from kasam_ops.torch_internals import eager_apply
 
@@ -27,11 +27,10 @@ def routed(call: Call, bounds: Tensor | None, x: Tensor, num_basis: int) -> Wind
     routing = kasam_ops.routing
     route = routing.choose_route((bounds, x))
     eager = route is routing.KERNEL or route is routing.AUTOGRAD
-    if eager and call.backend != "reference" and not x.is_meta and x.numel():
-        kernels: object = select(call.backend, x.device)
-        if kernels is cpu:
-            run = _natively if route is routing.KERNEL else _differentiably
-            return run(call, bounds, x, num_basis)
+    has_kernel = eager and call.backend != "reference" and not x.is_meta and x.numel()
+    if has_kernel and selects_cpu(call.backend, x.device):
+        run = _natively if route is routing.KERNEL else _differentiably
+        return run(call, bounds, x, num_basis)
     return _in_stock_operators(call, bounds, x, num_basis)
 
 

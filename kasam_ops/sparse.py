@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from kasam_ops import local_basis
-from kasam_ops.backends import cpu, select
+from kasam_ops.backends import cpu, selects_cpu
 from kasam_ops.spec import Call, Spec, compute_dtype
 from kasam_ops.torch_internals import is_synchronized_by_ddp
 
@@ -36,7 +36,7 @@ def dense_is_cheaper(spec: Spec, x: Tensor, weight: Tensor) -> bool:
 def from_dense(call: Call, gradient: Tensor) -> Tensor:
     """The sparse form of a gradient [I, K, O], which may take over its memory."""
     rows, shape = gradient.flatten(0, 1), gradient.shape
-    if _is_native(call, gradient):
+    if selects_cpu(call.backend, gradient.device):
         pairs = rows.new_empty((rows.shape[0], 2), dtype=torch.int64)
         return _compact(rows.contiguous(), pairs, shape, shape[1])
     return _assemble(torch.arange(rows.shape[0], device=rows.device), rows, shape)
@@ -52,7 +52,7 @@ def weight_gradient(
     call: Call, bounds: Tensor | None, x: Tensor, scale: Tensor | None, weight: Tensor, grad: Tensor
 ) -> Tensor:
     """`Backend.backward`'s `grad_weight`: sorts the taps by row, and sums each row's run."""
-    if _is_native(call, x):
+    if selects_cpu(call.backend, x.device):
         return _native_weight_gradient(call, bounds, x, scale, weight, grad)
     spec, dtype, device = call.spec, compute_dtype(x.dtype), x.device
     (inputs, num_basis, outputs), groups = weight.shape, spec.groups
@@ -77,11 +77,6 @@ def weight_gradient(
         per_sample_weights=factors.flatten()[order],
     )
     return _assemble(rows, sums.view(-1, outputs).to(weight.dtype), weight.shape)
-
-
-def _is_native(call: Call, tensor: Tensor) -> bool:
-    kernels: object = select(call.backend, tensor.device)
-    return kernels is cpu
 
 
 def _native_weight_gradient(

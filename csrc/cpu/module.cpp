@@ -43,17 +43,6 @@ Kernels kernels_for(const View& view) {
   return view.dtype == DType::kFloat64 ? active->in_double() : active->in_float();
 }
 
-// The memory of a contiguous tensor, or null for None.
-template <class T>
-T* data_of(PyObject* tensor) {
-  if (tensor == Py_None) return nullptr;
-  void* data = PyLong_AsVoidPtr(Owned(PyObject_CallMethodObjArgs(tensor, names.data_ptr, nullptr)));
-  if (!data) throw std::invalid_argument("a tensor has no memory: its storage was freed");
-  return static_cast<T*>(data);
-}
-
-Owned shape_of(PyObject* tensor) { return Owned(PyObject_GetAttr(tensor, names.shape)); }
-
 PyObject* run(void (*kernel)(const Problem&), const Problem& problem) {
   {
     const WithoutGil released;

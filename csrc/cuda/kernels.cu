@@ -2,7 +2,7 @@
 #include "columns.cuh"
 #include "gather.cuh"
 #include "kernels.h"
-#include "slab.cuh"
+#include "slab_plan.cuh"
 #include "sorted_runs.cuh"
 
 namespace kasam::cuda {

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import importlib
+import sys
 import threading
 import warnings
 from collections.abc import Iterator
@@ -123,6 +124,12 @@ def select(name: str, device: torch.device) -> Backend:
             stacklevel=2,
         )
     return _load("torch")
+
+
+def selects_cpu(name: str, device: torch.device) -> bool:
+    """Whether `select` gives the C++ kernels, which have more functions than a `Backend`."""
+    kernels: object = select(name, device)
+    return kernels is sys.modules.get(_MODULES["cpu"])
 
 
 def _with_measured_cuda(device: torch.device) -> Backend:
